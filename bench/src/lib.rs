@@ -1,0 +1,1 @@
+//! Host cost per operation, measured on a passive card.

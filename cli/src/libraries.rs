@@ -1,0 +1,1 @@
+//! The shared libraries that the command carries, and the cache that they are unpacked into.

@@ -1,0 +1,63 @@
+//! The `gilboa` command.
+
+mod bench;
+mod devices;
+mod doctor;
+mod environment;
+mod install;
+mod lab;
+mod libraries;
+mod pingpong;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A fast user-space driver for Mellanox Tavor, Arbel and ConnectX-1/2/3 InfiniBand cards.
+#[derive(Parser)]
+#[command(name = "gilboa", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a verbs program with gilboa as its provider, on real or simulated cards
+    Run(run::Args),
+    /// Print the export lines that make libibverbs pick gilboa
+    Env(environment::Args),
+    /// List the cards that gilboa can drive
+    Devices(devices::Args),
+    /// Bounce verified messages between two queue pairs
+    Pingpong(pingpong::Args),
+    /// Measure the CPU cost of each operation beside the stock provider
+    Bench(bench::Args),
+    /// Check this node and give the fix for each finding
+    Doctor(doctor::Args),
+    /// Run the nightly regression suite
+    Lab(lab::Args),
+    /// Make gilboa the system's provider, with the stock one as fallback
+    Install(install::Args),
+    /// Undo `gilboa install`
+    Uninstall(install::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(args) => run::main(args),
+        Command::Env(args) => environment::main(args),
+        Command::Devices(args) => devices::main(args),
+        Command::Pingpong(args) => pingpong::main(args),
+        Command::Bench(args) => bench::main(args),
+        Command::Doctor(args) => doctor::main(args),
+        Command::Lab(args) => lab::main(args),
+        Command::Install(args) => install::install(args),
+        Command::Uninstall(args) => install::uninstall(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("gilboa: {error:#}");
+        ExitCode::FAILURE
+    })
+}

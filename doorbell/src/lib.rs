@@ -1,0 +1,1 @@
+//! Memory shared with the card: UAR, BlueFlame, doorbell records, rings and barriers.

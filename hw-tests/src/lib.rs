@@ -1,0 +1,1 @@
+//! The lab suite, its runner and its report.

@@ -1,0 +1,1 @@
+//! The public structs of libibverbs, and a client that loads it at run time.

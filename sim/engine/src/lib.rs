@@ -1,0 +1,1 @@
+//! The simulated cards and the fabric between them, free of I/O.

@@ -1,0 +1,1 @@
+//! Hosts the fabric and plays the kernel for preloaded programs.

@@ -1,0 +1,1 @@
+//! The simulated cards as PCI devices behind their firmware interface.

@@ -1,0 +1,1 @@
+//! Preloaded library that shows simulated cards to a program.

@@ -1,0 +1,1 @@
+//! Runs a command in a guest whose real kernel drives the simulated cards.

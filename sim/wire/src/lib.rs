@@ -1,0 +1,1 @@
+//! Messages between the preloaded library and the fabric.

@@ -1,0 +1,1 @@
+//! Preloaded library that notices hopeless waits for gilboa run --check.

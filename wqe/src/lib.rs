@@ -1,0 +1,1 @@
+//! WQE and CQE formats and ring geometry of Tavor, Arbel and ConnectX.
