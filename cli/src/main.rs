@@ -4,6 +4,7 @@ mod bench;
 mod devices;
 mod doctor;
 mod environment;
+mod files;
 mod install;
 mod lab;
 mod libraries;
