@@ -1,1 +1,27 @@
 //! The simulated cards and the fabric between them, free of I/O.
+//!
+//! A front end implements [`Host`], makes a [`Fabric`], and passes on the kernel's commands and
+//! every store to a doorbell page. The cards do all the work that a call makes possible before it
+//! returns. After each call, the front end empties the outbox ([`Fabric::next_event`]) and sees to
+//! it that [`Fabric::advance`] is called at [`Fabric::next_deadline`].
+
+mod context;
+mod error;
+mod event;
+mod fabric;
+mod host;
+mod model;
+mod port;
+mod rule;
+
+pub use context::{
+    Access, Buffer, CqContext, Flow, FrameHeader, Grh, Path, QpAttributes, QpContext, QpState,
+    Receives, Record, Region, Ring, SrqContext, Transport, WindowKind, XrcSrq,
+};
+pub use error::Error;
+pub use event::{AsyncEvent, Breach, Counters, Event, Finding, FindingKind, Queue};
+pub use fabric::{CARDS, Config, Fabric, Fault, Page};
+pub use host::{Host, Place, Space, Span, Unreachable};
+pub use model::{Family, Limits, Model, PCI_VENDOR, Profile, UnknownModel, VENDOR_OUI};
+pub use port::{Gid, GidEntry, Mac, Port, node_guid};
+pub use rule::Rule;

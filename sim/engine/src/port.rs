@@ -1,0 +1,77 @@
+//! Ports and their addresses. All ports of both cards are on one subnet.
+
+use crate::model::{Profile, VENDOR_OUI};
+
+/// A global identifier, in network order.
+pub type Gid = [u8; 16];
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
+/// The VLAN that every Ethernet port has an address on.
+const VLAN: u16 = 100;
+
+/// An entry of a port's GID table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GidEntry {
+    /// The address.
+    pub gid: Gid,
+    /// The VLAN of its Ethernet interface.
+    pub vlan: Option<u16>,
+}
+
+/// A port of a card.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    /// Whether the link is up.
+    pub active: bool,
+    /// Its LID; 0 on Ethernet.
+    pub lid: u16,
+    /// Its GUID.
+    pub guid: u64,
+    /// Its Ethernet address.
+    pub mac: Mac,
+    /// The used start of its GID table. InfiniBand has the link-local GID. Ethernet adds
+    /// 192.0.2.N, and 198.51.100.N on VLAN 100, where N counts the ports of both cards from 1.
+    pub gids: Vec<GidEntry>,
+    /// The used start of its P_Key table.
+    pub pkeys: Vec<u16>,
+    /// Packets dropped for their P_Key.
+    pub pkey_violations: u32,
+    /// Packets dropped for their Q_Key.
+    pub qkey_violations: u32,
+}
+
+/// The node GUID of card number `card`.
+pub fn node_guid(card: usize) -> u64 {
+    u64::from(VENDOR_OUI) << 40 | 0x03_0000_0000 | (card as u64 + 1) << 4
+}
+
+impl Port {
+    pub(crate) fn new(profile: &Profile, card: usize, number: u8) -> Self {
+        let serial = card as u8 * 2 + number;
+        let guid = node_guid(card) + u64::from(number);
+        let [a, b, c, _, _, d, e, f] = guid.to_be_bytes();
+        let link_local = |id: u64| (0xfe80 << 112 | u128::from(id)).to_be_bytes();
+        let ipv4 = |[a, b, c]: [u8; 3]| std::net::Ipv4Addr::new(a, b, c, serial).to_ipv6_mapped();
+        let gids = if profile.ethernet {
+            let eui64 = u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
+            vec![
+                GidEntry { gid: link_local(eui64), vlan: None },
+                GidEntry { gid: ipv4([192, 0, 2]).octets(), vlan: None },
+                GidEntry { gid: ipv4([198, 51, 100]).octets(), vlan: Some(VLAN) },
+            ]
+        } else {
+            vec![GidEntry { gid: link_local(guid), vlan: None }]
+        };
+        Self {
+            active: true,
+            lid: if profile.ethernet { 0 } else { serial.into() },
+            guid,
+            mac: [a, b, c, d, e, f],
+            gids,
+            pkeys: vec![0xffff],
+            pkey_violations: 0,
+            qkey_violations: 0,
+        }
+    }
+}
