@@ -6,6 +6,8 @@
 #![allow(non_camel_case_types, non_snake_case, missing_docs)]
 
 mod address;
+#[cfg(feature = "client")]
+pub mod client;
 mod completion;
 mod context;
 mod device;
