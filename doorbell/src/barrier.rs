@@ -1,0 +1,43 @@
+//! Barriers, named by what they order.
+//!
+//! x86 keeps ordinary stores in order, and loads too, so only the compiler needs holding back,
+//! except around write-combining memory. Arm needs barriers that reach the outer shareable domain.
+
+#[cfg(not(any(target_arch = "x86", target_arch = "x86_64", target_arch = "aarch64")))]
+compile_error!("gilboa knows the barriers of x86, x86-64 and AArch64 only");
+
+macro_rules! barrier {
+    (x86: $x86:literal, arm: $arm:literal) => {
+        // SAFETY: a barrier changes no register, flag or memory.
+        unsafe {
+            #[cfg(not(target_arch = "aarch64"))]
+            std::arch::asm!($x86, options(nostack, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!($arm, options(nostack, preserves_flags));
+        }
+    };
+}
+
+/// The card sees earlier stores to memory before any later store, doorbells included (C1).
+#[inline(always)]
+pub fn stores_before_stores() {
+    barrier!(x86: "", arm: "dmb oshst");
+}
+
+/// Later loads see all that the card wrote before what an earlier load saw (C2).
+#[inline(always)]
+pub fn loads_before_loads() {
+    barrier!(x86: "", arm: "dmb oshld");
+}
+
+/// Earlier loads and stores are done before a later store gives their memory back to the card.
+#[inline(always)]
+pub fn accesses_before_stores() {
+    barrier!(x86: "", arm: "dmb osh");
+}
+
+/// Orders earlier stores before later ones where either goes to write-combining memory (X12).
+#[inline(always)]
+pub fn write_combining() {
+    barrier!(x86: "sfence", arm: "dsb st");
+}

@@ -1,0 +1,243 @@
+//! A lock that costs its usual user no atomic instruction.
+//!
+//! The thread with the *bias* enters by setting a flag and then checking that it still has the bias,
+//! with plain stores and loads. Any other thread takes an ordinary spin lock, withdraws the bias,
+//! makes all threads pass a fence, and waits for the flag to clear.
+//!
+//! A thread that has lost the bias may still set and clear its flag once, arbitrarily late. So each
+//! flag is a *seat* that belongs to one thread for ever, and the bias names both thread and seat.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::sync::{self, AtomicU8, AtomicU32, AtomicUsize};
+
+/// Thread pointers are aligned, which leaves their low bits for the seat.
+const SEATS: usize = 4;
+const NOBODY: usize = 0;
+const MAX_PATIENCE: u32 = 1 << 20;
+
+/// A lock that is biased to the thread that keeps using it.
+#[derive(Debug)]
+#[repr(C)]
+pub struct BiasedLock<T> {
+    history: History,
+    bias: AtomicUsize,
+    inside: [AtomicU8; SEATS],
+    locked: AtomicU8,
+    value: UnsafeCell<T>,
+}
+
+/// Used only under the spin lock.
+#[derive(Debug, Default)]
+struct History {
+    seated: [AtomicUsize; SEATS],
+    last_thread: AtomicUsize,
+    streak: AtomicU32,
+    /// The streak that earns the bias. It doubles with each revocation, which bounds their cost.
+    patience: AtomicU32,
+}
+
+// SAFETY: the lock gives one thread at a time access to the value.
+unsafe impl<T: Send> Sync for BiasedLock<T> {}
+
+/// Access to a locked value.
+pub struct Guard<'a, T> {
+    value: &'a UnsafeCell<T>,
+    flag: &'a AtomicU8,
+}
+
+/// Access to a locked value that leaves the bias as it found it.
+pub struct Visit<'a, T> {
+    guard: Guard<'a, T>,
+    bias: &'a AtomicUsize,
+    found: usize,
+}
+
+/// A lock that stays held between two calls of a C interface.
+#[derive(Clone, Copy, Debug)]
+pub struct Held(*const AtomicU8);
+
+// SAFETY: it is only an address; using it is unsafe.
+unsafe impl Send for Held {}
+
+impl<T> BiasedLock<T> {
+    /// A lock that will be biased to the first thread to take it.
+    pub fn new(value: T) -> Self {
+        Self {
+            history: History::default(),
+            bias: AtomicUsize::new(NOBODY),
+            inside: Default::default(),
+            locked: AtomicU8::new(0),
+            value: UnsafeCell::new(value),
+        }
+    }
+
+    /// Takes the lock. It is not re-entrant, and a thread that tries is not stopped, so no guard
+    /// may be held across code that is not the caller's own.
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, T> {
+        self.lock_if_biased().unwrap_or_else(|| self.guard(self.contend()))
+    }
+
+    /// Takes the lock if this thread has the bias. It makes no call.
+    #[inline(always)]
+    pub fn lock_if_biased(&self) -> Option<Guard<'_, T>> {
+        let bias = self.bias.load(Relaxed);
+        if let Some(flag) = self.inside.get(bias ^ sync::thread_identity()) {
+            flag.store(1, Relaxed);
+            sync::light_fence();
+            if self.bias.load(Acquire) == bias {
+                return Some(self.guard(flag));
+            }
+            flag.store(0, Release);
+        }
+        std::hint::cold_path();
+        None
+    }
+
+    /// Takes the lock for a control call, which neither earns the bias nor takes it away for good.
+    pub fn visit(&self) -> Visit<'_, T> {
+        self.spin();
+        let found = self.bias.load(Relaxed);
+        if found != NOBODY && found ^ sync::thread_identity() >= SEATS {
+            self.revoke(found);
+        }
+        Visit { guard: self.guard(&self.locked), bias: &self.bias, found }
+    }
+
+    /// The value, for a caller that holds the lock or knows that no other thread uses it.
+    #[inline(always)]
+    pub fn unguarded(&self) -> *mut T {
+        self.value.get()
+    }
+
+    #[inline(always)]
+    fn guard<'a>(&'a self, flag: &'a AtomicU8) -> Guard<'a, T> {
+        Guard { value: &self.value, flag }
+    }
+
+    #[inline(never)]
+    fn contend(&self) -> &AtomicU8 {
+        self.spin();
+        let History { last_thread, streak, patience, .. } = &self.history;
+        let (me, bias) = (sync::thread_identity(), self.bias.load(Relaxed));
+        if bias != NOBODY {
+            // A visit that held the bias for a moment has given it back to this thread.
+            if bias ^ me < SEATS {
+                return &self.locked;
+            }
+            self.revoke(bias);
+            let doubled = patience.load(Relaxed) * 2;
+            patience.store(doubled.clamp(sync::FIRST_PATIENCE, MAX_PATIENCE), Relaxed);
+        }
+        let run = if last_thread.load(Relaxed) == me { streak.load(Relaxed) + 1 } else { 0 };
+        let earned = run >= patience.load(Relaxed);
+        last_thread.store(me, Relaxed);
+        streak.store(if earned { 0 } else { run }, Relaxed);
+        if earned {
+            self.grant(me);
+        }
+        &self.locked
+    }
+
+    #[inline]
+    fn spin(&self) {
+        let mut round = 0u32;
+        while self.locked.compare_exchange(0, 1, Acquire, Relaxed).is_err() {
+            while {
+                sync::back_off(round);
+                round = round.saturating_add(1);
+                self.locked.load(Relaxed) != 0
+            } {}
+        }
+    }
+
+    #[cold]
+    fn revoke(&self, bias: usize) {
+        self.bias.store(NOBODY, Relaxed);
+        sync::heavy_fence();
+        let mut round = 0u32;
+        while self.inside[bias % SEATS].load(Acquire) != 0 {
+            sync::back_off(round);
+            round = round.saturating_add(1);
+        }
+    }
+
+    /// A thread that finds all seats taken by others goes on with the spin lock.
+    #[cold]
+    fn grant(&self, me: usize) {
+        let seated = &self.history.seated;
+        let seat = seated.iter().position(|thread| [me, NOBODY].contains(&thread.load(Relaxed)));
+        if let Some(seat) = seat.filter(|_| me.is_multiple_of(SEATS) && sync::bias_available()) {
+            seated[seat].store(me, Relaxed);
+            self.bias.store(me | seat, Relaxed);
+        }
+    }
+}
+
+impl<T> Guard<'_, T> {
+    /// Keeps the lock held until [`Held::release`].
+    #[inline(always)]
+    pub fn hold(self) -> Held {
+        Held(std::mem::ManuallyDrop::new(self).flag)
+    }
+}
+
+impl Held {
+    /// Leaves the lock.
+    ///
+    /// # Safety
+    /// The lock still exists, this is the only release, and the value is not used afterwards.
+    #[inline(always)]
+    pub unsafe fn release(self) {
+        // SAFETY: the flag is part of the lock.
+        unsafe { &*self.0 }.store(0, Release);
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the lock is held.
+        unsafe { &*self.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the lock is held, by this guard alone.
+        unsafe { &mut *self.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.flag.store(0, Release);
+    }
+}
+
+impl<T> Deref for Visit<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.guard
+    }
+}
+
+impl<T> DerefMut for Visit<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard
+    }
+}
+
+impl<T> Drop for Visit<'_, T> {
+    fn drop(&mut self) {
+        self.bias.store(self.found, Release);
+    }
+}

@@ -1,0 +1,303 @@
+//! Completion queue entries.
+//!
+//! | word | ConnectX                        | Tavor and Arbel                                    |
+//! |------|---------------------------------|----------------------------------------------------|
+//! | 0    | QP number                       | QP number                                          |
+//! | 1    | immediate, or P_Key index       |                                                    |
+//! | 2    | GRH, path bits, source QP       | source QP                                          |
+//! | 3    | SL, source LID; or timestamp    | SL, GRH, path bits, source LID                     |
+//! | 4    | checksum status                 | immediate, or P_Key index; syndrome, doorbell count|
+//! | 5    | byte count                      | byte count                                         |
+//! | 6    | WQE counter; syndrome           | WQE offset                                         |
+//! | 7    | timestamp; owner, side, opcode  | opcode, side, owner                                |
+
+use crate::Family;
+use crate::send::Link;
+
+/// The size of an entry. ConnectX may pad it at the front to 64 bytes (X17).
+pub const BYTES: usize = 32;
+/// The offset of the byte that holds the owner bit.
+pub const OWNER_OFFSET: usize = 31;
+/// The owner bit: on ConnectX the lap's parity (X15), else set while the card owns it (T14).
+pub const OWNER: u8 = 0x80;
+/// ConnectX: set in the number of an XRC receive QP (X23).
+pub const XRC_QP: u32 = 1 << 23;
+/// The syndrome of a request that was flushed.
+pub const FLUSHED: u8 = 0x05;
+
+/// What completed, by the numbers of `ibv_wc_opcode`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+#[expect(missing_docs, reason = "the names are those of the InfiniBand specification")]
+pub enum Work {
+    Send = 0,
+    Write = 1,
+    Read = 2,
+    CompareSwap = 3,
+    FetchAdd = 4,
+    Bind = 5,
+    LocalInvalidate = 6,
+    Receive = 128,
+    ReceiveWrite = 129,
+}
+
+/// What an entry's opcode says of a successful completion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Meaning {
+    /// What completed.
+    pub work: Work,
+    /// [`Self::IMMEDIATE`], [`Self::INVALIDATED`] or neither, by the bits of `ibv_wc_flags`.
+    pub flags: u8,
+}
+
+impl Meaning {
+    /// The message had immediate data.
+    pub const IMMEDIATE: u8 = 2;
+    /// The message invalidated a key.
+    pub const INVALIDATED: u8 = 8;
+
+    const fn table(default: Work, rows: &[(usize, Work, u8)]) -> [Self; 32] {
+        let mut table = [Self { work: default, flags: 0 }; 32];
+        let mut row = 0;
+        while row < rows.len() {
+            let (opcode, work, flags) = rows[row];
+            table[opcode] = Self { work, flags };
+            row += 1;
+        }
+        table
+    }
+}
+
+const SENT: [Meaning; 32] = Meaning::table(
+    Work::Send,
+    &[
+        (0x08, Work::Write, 0),
+        (0x09, Work::Write, Meaning::IMMEDIATE),
+        (0x0b, Work::Send, Meaning::IMMEDIATE),
+        (0x10, Work::Read, 0),
+        (0x11, Work::CompareSwap, 0),
+        (0x12, Work::FetchAdd, 0),
+        (0x18, Work::Bind, 0),
+        (0x1b, Work::LocalInvalidate, 0),
+    ],
+);
+const CONNECTX_RECEIVED: [Meaning; 32] = Meaning::table(
+    Work::Receive,
+    &[
+        (0, Work::ReceiveWrite, Meaning::IMMEDIATE),
+        (2, Work::Receive, Meaning::IMMEDIATE),
+        (3, Work::Receive, Meaning::INVALIDATED),
+    ],
+);
+/// These cards give the transport opcode of the message's last packet.
+const MTHCA_RECEIVED: [Meaning; 32] = Meaning::table(
+    Work::Receive,
+    &[
+        (0x03, Work::Receive, Meaning::IMMEDIATE),
+        (0x05, Work::Receive, Meaning::IMMEDIATE),
+        (0x09, Work::ReceiveWrite, Meaning::IMMEDIATE),
+        (0x0b, Work::ReceiveWrite, Meaning::IMMEDIATE),
+    ],
+);
+
+/// Where an entry's bytes are read from: the ring itself, or a copy.
+pub trait Source: Copy {
+    /// The `N` bytes at `offset`, which is a multiple of `N`.
+    fn bytes<const N: usize>(&self, offset: usize) -> [u8; N];
+}
+
+impl Source for [u8; BYTES] {
+    #[inline(always)]
+    fn bytes<const N: usize>(&self, offset: usize) -> [u8; N] {
+        core::array::from_fn(|index| self[offset + index])
+    }
+}
+
+/// An entry that software owns. Each method reads only the field that it returns.
+#[derive(Clone, Copy, Debug)]
+pub struct Cqe<S = [u8; BYTES]> {
+    /// The card that wrote it.
+    pub family: Family,
+    /// Its bytes.
+    pub source: S,
+}
+
+impl<S: Source> Cqe<S> {
+    #[inline(always)]
+    fn byte(&self, offset: usize) -> u8 {
+        self.source.bytes::<1>(offset)[0]
+    }
+
+    #[inline(always)]
+    fn half(&self, offset: usize) -> u16 {
+        u16::from_be_bytes(self.source.bytes(offset))
+    }
+
+    #[inline(always)]
+    fn word(&self, offset: usize) -> u32 {
+        u32::from_be_bytes(self.source.bytes(offset))
+    }
+
+    #[inline(always)]
+    fn by_family(&self, connectx: usize, mthca: usize) -> usize {
+        if self.family == Family::ConnectX { connectx } else { mthca }
+    }
+
+    #[inline(always)]
+    fn opcode(&self) -> usize {
+        usize::from(self.byte(self.by_family(31, 28)) & 0x1f)
+    }
+
+    /// A copy that outlives the ring's slot.
+    #[inline(always)]
+    pub fn copied(&self) -> Cqe {
+        Cqe { family: self.family, source: self.source.bytes(0) }
+    }
+
+    /// The local QP's number.
+    #[inline(always)]
+    pub fn qp_number(&self) -> u32 {
+        self.word(0) & 0xff_ffff
+    }
+
+    /// Whether the request failed. Only its queue, WQE and syndromes then mean anything (C18).
+    #[inline(always)]
+    pub fn is_error(&self) -> bool {
+        if self.family == Family::ConnectX { self.opcode() == 0x1e } else { self.byte(28) >= 0xfe }
+    }
+
+    /// Whether the entry belongs to a send queue.
+    #[inline(always)]
+    pub fn is_send(&self) -> bool {
+        match self.family {
+            Family::ConnectX => self.byte(31) & 0x40 != 0,
+            _ if self.is_error() => self.byte(28) & 1 != 0,
+            _ => self.byte(29) & 0x80 != 0,
+        }
+    }
+
+    /// ConnectX: whether this ends a ring that was resized (X19).
+    pub fn is_resize_marker(&self) -> bool {
+        self.family == Family::ConnectX && self.opcode() == 0x16
+    }
+
+    /// Which WQE completed: on ConnectX its 16-bit counter or SRQ slot, else its offset.
+    #[inline(always)]
+    pub fn wqe(&self) -> u32 {
+        if self.family == Family::ConnectX { self.half(24).into() } else { self.word(24) }
+    }
+
+    /// What a successful send-side entry stands for.
+    #[inline(always)]
+    pub fn sent(&self) -> Meaning {
+        SENT[self.opcode()]
+    }
+
+    /// What a successful receive-side entry stands for.
+    #[inline(always)]
+    pub fn received(&self) -> Meaning {
+        let table =
+            if self.family == Family::ConnectX { &CONNECTX_RECEIVED } else { &MTHCA_RECEIVED };
+        table[self.opcode()]
+    }
+
+    /// The bytes that were received or read.
+    #[inline(always)]
+    pub fn byte_count(&self) -> u32 {
+        self.word(20)
+    }
+
+    /// The length of a send-side completion: an atomic's is always 8 (X21).
+    #[inline(always)]
+    pub fn sent_byte_count(&self) -> u32 {
+        let atomic = matches!(self.sent().work, Work::CompareSwap | Work::FetchAdd);
+        if atomic { 8 } else { self.byte_count() }
+    }
+
+    /// The immediate data or the invalidated key, as a number.
+    #[inline(always)]
+    pub fn immediate(&self) -> u32 {
+        self.word(self.by_family(4, 16))
+    }
+
+    /// The P_Key index of a datagram without immediate data.
+    #[inline(always)]
+    pub fn pkey_index(&self) -> u16 {
+        if self.family == Family::ConnectX { (self.byte(7) & 0x7f).into() } else { self.half(16) }
+    }
+
+    /// The sender's QP number; for an XRC receive, the local SRQ's number (X23).
+    #[inline(always)]
+    pub fn source_qp(&self) -> u32 {
+        self.word(8) & 0xff_ffff
+    }
+
+    /// The sender's LID.
+    #[inline(always)]
+    pub fn source_lid(&self) -> u16 {
+        self.half(14)
+    }
+
+    /// The service level, which has one bit less on Ethernet (X25).
+    #[inline(always)]
+    pub fn service_level(&self, ethernet: bool) -> u8 {
+        self.byte(12) >> (4 + u8::from(ethernet))
+    }
+
+    /// Whether the receive buffer starts with a valid GRH.
+    #[inline(always)]
+    pub fn has_grh(&self) -> bool {
+        self.byte(self.by_family(8, 13)) & 0x80 != 0
+    }
+
+    /// The low bits of the LID that the message was sent to.
+    #[inline(always)]
+    pub fn path_bits(&self) -> u8 {
+        self.byte(self.by_family(8, 13)) & 0x7f
+    }
+
+    /// ConnectX: whether this was an IPv4 packet whose IP and TCP or UDP checksums are right.
+    #[inline(always)]
+    pub fn checksums_good(&self) -> bool {
+        const GOOD: u32 = 1 << 28 | 1 << 22 | 1 << 2;
+        self.word(16) & GOOD == GOOD
+    }
+
+    /// ConnectX: the card's clock at completion, on a CQ that was created to keep it (X30).
+    #[inline(always)]
+    pub fn timestamp(&self) -> u64 {
+        u64::from(self.word(12)) << 16 | u64::from(self.word(28) >> 8 & 0xffff)
+    }
+
+    /// Why the request failed, by the card's numbers.
+    pub fn syndrome(&self) -> u8 {
+        self.byte(self.by_family(27, 16))
+    }
+
+    /// The firmware's own detail of a failure.
+    pub fn vendor_syndrome(&self) -> u8 {
+        self.byte(self.by_family(26, 17))
+    }
+
+    /// Why the request failed, as an `ibv_wc_status`.
+    pub fn status(&self) -> u32 {
+        match self.syndrome() {
+            local @ 0x01..=0x06 => local.into(),
+            remote @ 0x10..=0x16 => u32::from(remote) - 0x10 + 7,
+            other @ 0x20..=0x24 => u32::from(other) - 0x20 + 14,
+            _ => 21,
+        }
+    }
+
+    /// Tavor: the entry for the next WQE of a failed chain, given the failed WQE's link; `None`
+    /// where the chain or the entry's count of doorbells ends (T10).
+    pub fn next_in_chain(&self, link: Link) -> Option<[u8; BYTES]> {
+        let doorbells = self.half(18).checked_sub(link.doorbell.into())?;
+        let mut entry: [u8; BYTES] = self.source.bytes(0);
+        entry[16] = FLUSHED;
+        entry[18..20].copy_from_slice(&doorbells.to_be_bytes());
+        entry[24..28].copy_from_slice(&link.next?.to_be_bytes());
+        Some(entry)
+    }
+}
