@@ -19,6 +19,14 @@ pub struct Member {
     pub size: usize,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Constant {
+    /// The enum that it belongs to, such as `ibv_wc_status`.
+    pub enumeration: &'static str,
+    pub name: &'static str,
+    pub value: i64,
+}
+
 /// Every struct of this crate.
 pub fn layouts() -> Vec<Layout> {
     [
@@ -35,8 +43,8 @@ pub fn layouts() -> Vec<Layout> {
     .concat()
 }
 
-/// Every constant of this crate, by name.
-pub fn constants() -> Vec<(&'static str, i64)> {
+/// Every constant of this crate.
+pub fn constants() -> Vec<Constant> {
     [
         address::CONSTANTS,
         completion::CONSTANTS,
@@ -95,8 +103,11 @@ macro_rules! c_enums {
             $(pub const $constant: $name = $value;)*
         )*
 
-        pub(crate) const CONSTANTS: &[(&str, i64)] =
-            &[$($((stringify!($constant), $constant as i64),)*)*];
+        pub(crate) const CONSTANTS: &[$crate::layout::Constant] = &[$($($crate::layout::Constant {
+            enumeration: stringify!($name),
+            name: stringify!($constant),
+            value: $constant as i64,
+        },)*)*];
     };
 }
 
