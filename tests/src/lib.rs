@@ -1,5 +1,7 @@
 //! What the end-to-end tests share: finding the command, and running things with a deadline.
 
+pub mod headers;
+
 use std::env;
 use std::fs::File;
 use std::io::{Read, Seek};
