@@ -43,6 +43,8 @@ enum Command {
     Install(install::Args),
     /// Undo `gilboa install`
     Uninstall(install::Args),
+    #[command(name = gilboa_sim_vm::AGENT_ARGUMENT, hide = true)]
+    Agent,
 }
 
 fn main() -> ExitCode {
@@ -56,6 +58,7 @@ fn main() -> ExitCode {
         Command::Lab(args) => lab::main(args),
         Command::Install(args) => install::install(args),
         Command::Uninstall(args) => install::uninstall(args),
+        Command::Agent => gilboa_sim_vm::agent().map(|never| match never {}),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("gilboa: {error:#}");

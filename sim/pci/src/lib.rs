@@ -1,1 +1,14 @@
 //! The simulated cards as PCI devices behind their firmware interface.
+//!
+//! [`Cards`] serves two vfio-user devices. Everything that the engine learns about a queue or a key
+//! comes from the contexts that the guest's driver writes, and every DMA goes through the driver's
+//! translation tables.
+
+mod bus;
+mod config_space;
+mod firmware;
+mod layout;
+mod memory;
+mod server;
+
+pub use server::Cards;

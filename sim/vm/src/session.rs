@@ -1,0 +1,89 @@
+//! The host's side of one command: its streams, signals and status.
+
+use std::env;
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::Mode;
+use rustix::process;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::Signals;
+
+use crate::Request;
+use crate::channel::{CHUNK, Job, Message, Sender};
+use crate::machine::Machine;
+
+/// The agent speaks every second, so a guest that is silent for this long has hung.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Describes the command of `request` as this process would start it.
+pub fn job(request: &Request) -> Result<Job> {
+    let umask = process::umask(Mode::empty());
+    process::umask(umask);
+    Ok(Job {
+        command: request.command.to_vec(),
+        environment: env::vars_os().chain(request.environment.iter().cloned()).collect(),
+        directory: env::current_dir().context("cannot find the working directory")?.into(),
+        host_name: rustix::system::uname().nodename().to_bytes().to_vec(),
+        user: process::geteuid().as_raw(),
+        group: process::getegid().as_raw(),
+        groups: process::getgroups()?.iter().map(|group| group.as_raw()).collect(),
+        umask: umask.as_raw_mode(),
+        terminals: [io::stdout().is_terminal(), io::stderr().is_terminal()],
+        unprivileged: request.unprivileged,
+        memlock: request.memlock,
+    })
+}
+
+/// Runs `job` in a guest that has started.
+pub fn run(machine: &mut Machine, job: Job) -> Result<ExitStatus> {
+    let agent = machine.sender()?;
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let (wanted, requests) = mpsc::channel();
+    // If the guest has gone, sending fails, and `receive` says why. Sending has a thread of its
+    // own because a hung guest would block it.
+    let sender = agent.clone();
+    thread::spawn(move || {
+        sender.send(Message::Run(Box::new(job)))?;
+        signals.forever().try_for_each(|signal| sender.send(Message::Signal(signal)))
+    });
+    let sender = agent.clone();
+    thread::spawn(move || requests.iter().try_for_each(|()| sender.send(Message::Input(input()))));
+    loop {
+        match machine.receive(PATIENCE)? {
+            Message::Alive => {}
+            Message::WantInput => drop(wanted.send(())),
+            Message::Output(bytes) => pass_on(io::stdout(), &bytes, &agent)?,
+            Message::Errors(bytes) => pass_on(io::stderr(), &bytes, &agent)?,
+            Message::Ended(status) => return Ok(ExitStatus::from_raw(status)),
+            other => bail!("the guest sent {other:?}"),
+        }
+    }
+}
+
+/// The next bytes of standard input; none at its end.
+fn input() -> Vec<u8> {
+    // Reading the terminal from the background would stop this process, whether or not the
+    // command wants input.
+    while rustix::termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != process::getpgrp()) {
+        thread::sleep(Duration::from_millis(200));
+    }
+    let mut chunk = vec![0; CHUNK];
+    let length = io::stdin().read(&mut chunk).unwrap_or(0);
+    chunk.truncate(length);
+    chunk
+}
+
+fn pass_on(mut stream: impl Write, bytes: &[u8], agent: &Sender) -> Result<()> {
+    match stream.write_all(bytes).and_then(|()| stream.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+            Ok(agent.send(Message::Signal(SIGPIPE))?)
+        }
+        outcome => outcome.context("cannot pass on the command's output"),
+    }
+}
