@@ -1,11 +1,20 @@
 //! Changes to files that are whole or not made at all, whoever else makes them at the same time.
 
-use std::fs::{self, DirBuilder, Permissions};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
-use std::path::Path;
+use std::ffi::OsStr;
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown, symlink};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rustix::fs::{XattrFlags, fsetxattr, getxattr, listxattr};
+use tempfile::NamedTempFile;
+
+/// How the name of a file starts until it is whole.
+const DRAFT: &str = ".gilboa-draft";
+/// The kernel's limit for an extended attribute, and for a file's list of them.
+const XATTR_MAX: usize = 1 << 16;
 
 /// Creates `path` and its missing parents, writable by their owner alone.
 pub fn create_directories(path: &Path) -> Result<()> {
@@ -14,18 +23,35 @@ pub fn create_directories(path: &Path) -> Result<()> {
 }
 
 /// Makes `path` a file that holds `bytes`. A program that has the old file mapped keeps it.
-pub fn ensure_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    if fs::read(path).is_ok_and(|found| found == bytes) {
+pub fn ensure_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    let is_right = || fs::read(path).is_ok_and(|found| found == bytes);
+    if is_right() {
         return Ok(());
     }
-    let replace = || -> Result<()> {
-        let mut draft = tempfile::NamedTempFile::new_in(parent(path))?;
-        draft.write_all(bytes)?;
-        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
-        draft.persist(path)?;
-        Ok(())
-    };
-    replace().with_context(|| format!("cannot write {}", path.display()))
+    let written = write_draft(path, bytes).and_then(|draft| {
+        draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+        draft.as_file().sync_all()?;
+        // A right file that came meanwhile stays: on NFS, replacing it would crash those who use it.
+        match draft.persist_noclobber(path) {
+            Err(refused) if !is_right() => Ok(refused.file.persist(path).map(drop)?),
+            _ => Ok(()),
+        }
+    });
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Changes what the file `path` holds, and keeps its owner, mode, attributes and date.
+pub fn rewrite(path: &Path, bytes: &[u8]) -> Result<()> {
+    let written = write_draft(path, bytes).and_then(|draft| {
+        let (original, file) = (fs::metadata(path)?, draft.as_file());
+        fchown(file, Some(original.uid()), Some(original.gid()))?;
+        copy_extended_attributes(path, file)?;
+        file.set_permissions(original.permissions())?;
+        file.set_modified(original.modified()?)?;
+        file.sync_all()?;
+        Ok(draft.persist(path).map(drop)?)
+    });
+    written.with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Makes `path` a symbolic link to `target`.
@@ -33,13 +59,59 @@ pub fn ensure_link(path: &Path, target: &str) -> Result<()> {
     if fs::read_link(path).is_ok_and(|found| found == Path::new(target)) {
         return Ok(());
     }
-    let replace = || -> Result<()> {
-        let draft = tempfile::Builder::new().make_in(parent(path), |at| symlink(target, at))?;
-        Ok(draft.persist(path)?)
-    };
-    replace().with_context(|| format!("cannot link {}", path.display()))
+    let draft = drafts().make_in(parent(path), |at| symlink(target, at));
+    let linked = draft.and_then(|draft| Ok(draft.persist(path)?));
+    linked.with_context(|| format!("cannot link {}", path.display()))
 }
 
-fn parent(path: &Path) -> &Path {
+/// Removes what interrupted changes left in `directory`. No other change may be under way there.
+pub fn remove_drafts(directory: &Path) -> Result<()> {
+    for draft in list(directory)?.into_iter().filter(|path| is_draft(path)) {
+        fs::remove_file(&draft).with_context(|| format!("cannot remove {}", draft.display()))?;
+    }
+    Ok(())
+}
+
+/// Whether `path` is the unfinished new version of some file.
+pub fn is_draft(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_bytes().starts_with(DRAFT.as_bytes()))
+}
+
+/// The entries of `directory` in the file system's order; none if it does not exist.
+pub fn list(directory: &Path) -> Result<Vec<PathBuf>> {
+    let entries = match fs::read_dir(directory) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.and_then(|all| all.map(|entry| Ok(entry?.path())).collect()),
+    };
+    entries.with_context(|| format!("cannot list {}", directory.display()))
+}
+
+/// The directory that holds `path`.
+pub fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
+}
+
+fn drafts() -> tempfile::Builder<'static, 'static> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(DRAFT);
+    builder
+}
+
+fn write_draft(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+    let mut draft = drafts().tempfile_in(parent(path))?;
+    draft.write_all(bytes).map(|()| draft)
+}
+
+fn copy_extended_attributes(from: &Path, to: &File) -> io::Result<()> {
+    let (mut names, mut value) = (vec![0; XATTR_MAX], vec![0; XATTR_MAX]);
+    let length = match listxattr(from, &mut names[..]) {
+        Err(rustix::io::Errno::NOTSUP) => 0,
+        listed => listed?,
+    };
+    for name in names[..length].split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+        let name = OsStr::from_bytes(name);
+        let length = getxattr(from, name, &mut value[..])?;
+        fsetxattr(to, name, &value[..length], XattrFlags::empty())?;
+    }
+    Ok(())
 }

@@ -15,12 +15,15 @@ use anyhow::{Result, bail};
 
 pub use architecture::Architecture;
 
+use crate::driver_config::names_provider;
 use crate::files;
 
 /// The private ABI numbers of the libibverbs releases that the plugin knows.
-const PRIVATE_ABIS: [u32; 7] = [25, 33, 34, 57, 59, 64, 65];
+pub const PRIVATE_ABIS: [u32; 7] = [25, 33, 34, 57, 59, 64, 65];
 /// The variable in which libibverbs finds providers to load before the configured ones.
-pub const DRIVERS_VARIABLE: &str = "RDMAV_DRIVERS";
+const DRIVERS_VARIABLE: &str = "RDMAV_DRIVERS";
+/// What libibverbs' configuration calls the plugin.
+pub const PLUGIN_PROVIDER: &str = "gilboa";
 /// The C providers that gilboa replaces.
 pub const STOCK_PROVIDERS: [&str; 2] = ["mlx4", "mthca"];
 /// What to do about a build that has no 32-bit libraries.
@@ -29,7 +32,7 @@ pub const HOW_TO_ADD_32_BIT: &str = "install gcc-multilib, run `rustup target ad
     build it with `scripts/cross x86_64 build --release`";
 
 /// Everything that this executable carries.
-pub static IMAGES: &[Image] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
+static IMAGES: &[Image] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 
 /// An environment variable and its value.
 pub type Variable = (&'static str, OsString);
@@ -48,7 +51,7 @@ pub enum Library {
 impl Library {
     const ALL: [Self; 3] = [Self::Plugin, Self::Simulator, Self::Watcher];
 
-    pub fn file_name(self) -> &'static str {
+    fn file_name(self) -> &'static str {
         match self {
             Self::Plugin => "libgilboa_plugin.so",
             Self::Simulator => "libgilboa_sim_preload.so",
@@ -58,14 +61,14 @@ impl Library {
 }
 
 /// A library, built for one CPU type.
-pub struct Image {
-    pub architecture: Architecture,
-    pub library: Library,
-    pub bytes: &'static [u8],
+struct Image {
+    architecture: Architecture,
+    library: Library,
+    bytes: &'static [u8],
 }
 
 /// The names under which the libibverbs releases look for the plugin.
-pub fn plugin_link_names() -> impl Iterator<Item = String> {
+fn plugin_link_names() -> impl Iterator<Item = String> {
     PRIVATE_ABIS.into_iter().map(|abi| format!("libgilboa-rdmav{abi}.so"))
 }
 
@@ -88,7 +91,8 @@ impl Libraries {
             false => String::new(),
         };
         let name = format!("{}{scope}", env!("CARRIED_DIGEST"));
-        cache::fill(&name, unpack_into).map(|directory| Self { directory })
+        let directory = cache::fill(&name, |folder| unpack_into(folder, &Library::ALL))?;
+        Ok(Self { directory })
     }
 
     /// The file of `library` for this process's own CPU type.
@@ -150,18 +154,18 @@ pub fn check_program(program: &OsStr) -> Result<()> {
 
 /// The providers that the environment has libibverbs load first, in order.
 pub fn drivers_in_environment() -> Vec<OsString> {
-    let list = env::var_os(DRIVERS_VARIABLE).or_else(|| env::var_os("IBV_DRIVERS"));
+    let list = env::var_os(drivers_variable_in_force());
     entries(&list.unwrap_or_default(), b":;").map(OsStr::to_owned).collect()
 }
 
-/// Whether `driver`, as libibverbs' configuration spells it, is gilboa.
-pub fn names_plugin(driver: &OsStr) -> bool {
-    driver == "gilboa" || driver.as_bytes().ends_with(b"/libgilboa")
+/// Which of its two variables for providers libibverbs obeys here.
+pub fn drivers_variable_in_force() -> &'static str {
+    if env::var_os(DRIVERS_VARIABLE).is_some() { DRIVERS_VARIABLE } else { "IBV_DRIVERS" }
 }
 
 fn drivers_variable(first: impl IntoIterator<Item = OsString>) -> Variable {
     let unrelated = |driver: &OsString| {
-        !names_plugin(driver) && STOCK_PROVIDERS.iter().all(|stock| driver != stock)
+        !STOCK_PROVIDERS.iter().chain(&[PLUGIN_PROVIDER]).any(|name| names_provider(driver, name))
     };
     let drivers = first.into_iter().chain(drivers_in_environment().into_iter().filter(unrelated));
     (DRIVERS_VARIABLE, drivers.collect::<Vec<_>>().join(OsStr::new(":")))
@@ -172,13 +176,14 @@ fn entries<'a>(list: &'a OsStr, separators: &'a [u8]) -> impl Iterator<Item = &'
     pieces.filter(|piece| !piece.is_empty()).map(OsStr::from_bytes)
 }
 
-fn unpack_into(directory: &Path) -> Result<()> {
+/// Writes `libraries` and the plugin's links into a folder of `directory` for each CPU type.
+pub fn unpack_into(directory: &Path, libraries: &[Library]) -> Result<()> {
     for architecture in Architecture::ALL.into_iter().filter(|&found| carries(found)) {
         let folder = directory.join(architecture.name());
         files::create_directories(&folder)?;
-        for library in Library::ALL {
+        for &library in libraries {
             if let Some(bytes) = image(architecture, library) {
-                files::ensure_file(&folder.join(library.file_name()), bytes, 0o644)?;
+                files::ensure_file(&folder.join(library.file_name()), bytes)?;
             }
         }
         for name in plugin_link_names() {

@@ -3,17 +3,20 @@
 mod bench;
 mod devices;
 mod doctor;
+mod driver_config;
 mod environment;
 mod files;
 mod install;
 mod lab;
 mod libraries;
+mod manual;
 mod pingpong;
 mod run;
+mod system_root;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A fast user-space driver for Mellanox Tavor, Arbel and ConnectX-1/2/3 InfiniBand cards.
 #[derive(Parser)]
@@ -45,6 +48,9 @@ enum Command {
     Uninstall(install::Args),
     #[command(name = gilboa_sim_vm::AGENT_ARGUMENT, hide = true)]
     Agent,
+    /// Write the man pages and shell completions
+    #[command(hide = true)]
+    Manual(manual::Args),
 }
 
 fn main() -> ExitCode {
@@ -59,6 +65,7 @@ fn main() -> ExitCode {
         Command::Install(args) => install::install(args),
         Command::Uninstall(args) => install::uninstall(args),
         Command::Agent => gilboa_sim_vm::agent().map(|never| match never {}),
+        Command::Manual(args) => manual::main(args, Cli::command()),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("gilboa: {error:#}");

@@ -1,6 +1,8 @@
 //! What the end-to-end tests share: finding the command, and running things with a deadline.
 
 pub mod headers;
+pub mod i686;
+pub mod tree;
 
 use std::env;
 use std::fs::File;
