@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use memmap2::MmapRaw;
 
-use crate::uar::device_page;
+use crate::uar::{device_page, sever};
 use crate::{BiasedLock, Span, barrier, page_size};
 
 const BLOCK: usize = 64;
@@ -18,7 +18,7 @@ pub struct BlueFlame {
     /// The address of the half to use next.
     next: BiasedLock<usize>,
     half: usize,
-    _map: Arc<MmapRaw>,
+    map: Arc<MmapRaw>,
 }
 
 impl BlueFlame {
@@ -71,9 +71,14 @@ impl BlueFlamePage {
         let register = |index: usize| BlueFlame {
             next: BiasedLock::new(map.as_mut_ptr().expose_provenance() + index * size),
             half: size / 2,
-            _map: map.clone(),
+            map: map.clone(),
         };
         Ok(Self((0..count.clamp(1, page_size() / size)).map(register).map(Arc::new).collect()))
+    }
+
+    /// Lets go of the device, like [`Uar::sever`](crate::Uar::sever).
+    pub fn sever(&self) {
+        self.0.iter().take(1).for_each(|register| sever(&register.map));
     }
 
     /// The register with the fewest users, for a QP to keep for life. `None` if there are none.

@@ -77,6 +77,13 @@ impl Ledger {
         Some(id)
     }
 
+    /// Poller: frees what the id in `slot` stands for, since its completion is thrown away.
+    pub fn discard(&self, slot: u32) {
+        if let (Some(release), Some(id)) = (self.shared.release, self.take(slot)) {
+            release(id);
+        }
+    }
+
     /// Poller: frees the slots of the first `count` requests. It has read their ids.
     #[inline(always)]
     pub fn retire(&self, count: u32) {

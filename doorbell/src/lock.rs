@@ -74,8 +74,7 @@ impl<T> BiasedLock<T> {
         }
     }
 
-    /// Takes the lock. It is not re-entrant, and a thread that tries is not stopped, so no guard
-    /// may be held across code that is not the caller's own.
+    /// Takes the lock. A thread that holds it already waits for ever.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         self.lock_if_biased().unwrap_or_else(|| self.guard(self.contend()))
@@ -85,7 +84,9 @@ impl<T> BiasedLock<T> {
     #[inline(always)]
     pub fn lock_if_biased(&self) -> Option<Guard<'_, T>> {
         let bias = self.bias.load(Relaxed);
-        if let Some(flag) = self.inside.get(bias ^ sync::thread_identity()) {
+        if let Some(flag) = self.inside.get(bias ^ sync::thread_identity())
+            && flag.load(Relaxed) == 0
+        {
             flag.store(1, Relaxed);
             sync::light_fence();
             if self.bias.load(Acquire) == bias {
@@ -100,10 +101,7 @@ impl<T> BiasedLock<T> {
     /// Takes the lock for a control call, which neither earns the bias nor takes it away for good.
     pub fn visit(&self) -> Visit<'_, T> {
         self.spin();
-        let found = self.bias.load(Relaxed);
-        if found != NOBODY && found ^ sync::thread_identity() >= SEATS {
-            self.revoke(found);
-        }
+        let found = self.withdraw_bias();
         Visit { guard: self.guard(&self.locked), bias: &self.bias, found }
     }
 
@@ -118,28 +116,21 @@ impl<T> BiasedLock<T> {
         Guard { value: &self.value, flag }
     }
 
+    /// Takes the lock the ordinary way, and returns the flag that leaves it.
     #[inline(never)]
     fn contend(&self) -> &AtomicU8 {
         self.spin();
         let History { last_thread, streak, patience, .. } = &self.history;
-        let (me, bias) = (sync::thread_identity(), self.bias.load(Relaxed));
-        if bias != NOBODY {
-            // A visit that held the bias for a moment has given it back to this thread.
-            if bias ^ me < SEATS {
-                return &self.locked;
-            }
-            self.revoke(bias);
+        if self.withdraw_bias() != NOBODY {
             let doubled = patience.load(Relaxed) * 2;
             patience.store(doubled.clamp(sync::FIRST_PATIENCE, MAX_PATIENCE), Relaxed);
         }
+        let me = sync::thread_identity();
         let run = if last_thread.load(Relaxed) == me { streak.load(Relaxed) + 1 } else { 0 };
         let earned = run >= patience.load(Relaxed);
         last_thread.store(me, Relaxed);
         streak.store(if earned { 0 } else { run }, Relaxed);
-        if earned {
-            self.grant(me);
-        }
-        &self.locked
+        if earned { self.grant(me) } else { &self.locked }
     }
 
     #[inline]
@@ -154,26 +145,38 @@ impl<T> BiasedLock<T> {
         }
     }
 
-    #[cold]
-    fn revoke(&self, bias: usize) {
-        self.bias.store(NOBODY, Relaxed);
-        sync::heavy_fence();
-        let mut round = 0u32;
-        while self.inside[bias % SEATS].load(Acquire) != 0 {
-            sync::back_off(round);
-            round = round.saturating_add(1);
+    /// Returns the bias that there was, once its holder is outside.
+    #[inline]
+    fn withdraw_bias(&self) -> usize {
+        let bias = self.bias.load(Relaxed);
+        if bias != NOBODY {
+            std::hint::cold_path();
+            self.bias.store(NOBODY, Relaxed);
+            if bias ^ sync::thread_identity() >= SEATS {
+                sync::heavy_fence();
+            }
+            let mut round = 0u32;
+            while self.inside[bias % SEATS].load(Acquire) != 0 {
+                sync::back_off(round);
+                round = round.saturating_add(1);
+            }
         }
+        bias
     }
 
-    /// A thread that finds all seats taken by others goes on with the spin lock.
+    /// Trades the spin lock for the bias, unless other threads have taken all the seats.
     #[cold]
-    fn grant(&self, me: usize) {
+    fn grant(&self, me: usize) -> &AtomicU8 {
         let seated = &self.history.seated;
         let seat = seated.iter().position(|thread| [me, NOBODY].contains(&thread.load(Relaxed)));
-        if let Some(seat) = seat.filter(|_| me.is_multiple_of(SEATS) && sync::bias_available()) {
-            seated[seat].store(me, Relaxed);
-            self.bias.store(me | seat, Relaxed);
-        }
+        let Some(seat) = seat.filter(|_| me.is_multiple_of(SEATS) && sync::bias_available()) else {
+            return &self.locked;
+        };
+        seated[seat].store(me, Relaxed);
+        self.inside[seat].store(1, Relaxed);
+        self.bias.store(me | seat, Relaxed);
+        self.locked.store(0, Release);
+        &self.inside[seat]
     }
 }
 

@@ -16,14 +16,23 @@ pub(crate) fn device_page(index: usize) -> MmapOptions {
     options
 }
 
+/// Puts ordinary memory in a device page's place. A mapping keeps the device file open, and with it
+/// every kernel object that the program has not destroyed.
+pub(crate) fn sever(map: &MmapRaw) {
+    let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    let rights = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: the range is `map`'s own, and stays mapped with no fewer rights.
+    unsafe { libc::mmap(map.as_mut_ptr().cast(), map.len(), rights, flags, -1, 0) };
+}
+
 /// The page of doorbell registers. It is only ever stored to, each doorbell in one store (C3).
 #[derive(Clone, Debug)]
 pub struct Uar {
     start: *mut u8,
-    _map: Arc<MmapRaw>,
+    map: Arc<MmapRaw>,
 }
 
-// SAFETY: the pointer is into `_map`, and the card takes whole doorbells from any thread.
+// SAFETY: the pointer is into `map`, and the card takes whole doorbells from any thread.
 unsafe impl Send for Uar {}
 // SAFETY: as above.
 unsafe impl Sync for Uar {}
@@ -32,7 +41,12 @@ impl Uar {
     /// Maps the first page of `device`.
     pub fn map(device: BorrowedFd<'_>) -> io::Result<Self> {
         let map = device_page(0).map_raw(device.as_raw_fd())?;
-        Ok(Self { start: map.as_mut_ptr(), _map: Arc::new(map) })
+        Ok(Self { start: map.as_mut_ptr(), map: Arc::new(map) })
+    }
+
+    /// Lets go of the device although clones live on. Their doorbells then go nowhere.
+    pub fn sever(&self) {
+        sever(&self.map);
     }
 
     /// Rings the 32-bit doorbell at `OFFSET`, after all earlier stores (C1).
@@ -69,6 +83,11 @@ impl Clock {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
         Ok(Self { map: device_page(3).map_raw_read_only(device.as_raw_fd())?, offset })
+    }
+
+    /// Lets go of the device, like [`Uar::sever`].
+    pub fn sever(&self) {
+        sever(&self.map);
     }
 
     /// The count of cycles. The halves are read high, low, high, so a carry cannot tear it (X30).

@@ -84,20 +84,32 @@ impl QpLayout {
         let inline = inline_units(family, before, wanted.inline);
         // The 64 bytes of the smallest stride also hold an atomic or a bind.
         let units = before + inline.max(wanted.send_entries) + extra.div_ceil(UNIT_BYTES);
-        let mut send = Extent { offset: 0, slots: 0, stride: stride_for(units, CHUNK_BYTES) };
-        let mut receive = Extent { slots: depth(family, wanted.receives), ..send };
-        if family == Family::ConnectX {
-            send.slots = depth(family, wanted.sends + headroom(family, send.stride));
-            receive.stride = stride_for(wanted.receive_entries, UNIT_BYTES);
-            // X14
-            if receive.stride > send.stride {
-                send.offset = receive.end();
-            } else {
-                receive.offset = send.end();
-            }
+        let stride = stride_for(units, CHUNK_BYTES);
+        let slots = depth(family, wanted.sends + headroom(family, stride));
+        Self::around(
+            family,
+            Extent { offset: 0, slots, stride },
+            wanted.receives,
+            wanted.receive_entries,
+        )
+    }
+
+    /// The layout of a ConnectX work queue, for which the kernel assumes one send WQE.
+    pub fn receive_only(receives: u32, entries: u32) -> Self {
+        let send = Extent { offset: 0, slots: 1, stride: CHUNK_BYTES };
+        Self::around(Family::ConnectX, send, receives, entries)
+    }
+
+    fn around(family: Family, mut send: Extent, receives: u32, entries: u32) -> Self {
+        let stride = match family {
+            Family::ConnectX => stride_for(entries, UNIT_BYTES),
+            _ => stride_for(1 + entries, CHUNK_BYTES),
+        };
+        let mut receive = Extent { offset: 0, slots: depth(family, receives), stride };
+        // X14
+        if family == Family::ConnectX && receive.stride <= send.stride {
+            receive.offset = send.end();
         } else {
-            send.slots = depth(family, wanted.sends);
-            receive.stride = stride_for(1 + wanted.receive_entries, CHUNK_BYTES);
             send.offset = receive.end().next_multiple_of(send.stride);
         }
         Self { send, receive }

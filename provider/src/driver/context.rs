@@ -1,0 +1,246 @@
+//! An open card.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use gilboa_doorbell::{BlueFlamePage, Clock, ForkGuard, Record, Uar};
+use gilboa_uverbs_abi::{self as abi, device_cap, link_layer, mlx4, mthca, port_flags};
+use gilboa_wqe::{Family, Transport, cqe};
+
+use super::discovery::Card;
+use super::records::Records;
+use super::ring::{Bell, Traits};
+use super::{Pd, Uverbs};
+use crate::{Error, Result};
+
+/// What does not change about a port.
+#[derive(Clone, Copy, Debug)]
+pub struct PortKind {
+    /// Its link layer is Ethernet.
+    pub ethernet: bool,
+    /// Every path from it needs a GRH (X24).
+    pub needs_grh: bool,
+    /// The length of its GID table.
+    pub gid_count: u32,
+}
+
+/// An open card.
+#[derive(Debug)]
+pub struct Context {
+    /// The card.
+    pub card: Card,
+    /// What the kernel says of it. Only the basic part is filled in for Tavor and Arbel.
+    pub attributes: abi::ExQueryDeviceResp,
+    /// What `mlx4_ib` adds to that.
+    pub mlx4_attributes: mlx4::ExQueryDeviceResp,
+    /// The number of interrupt vectors that a CQ can choose from.
+    pub completion_vectors: u32,
+    /// The descriptor of asynchronous events.
+    pub async_fd: RawFd,
+    /// The card's clock, if it has one that we may read.
+    pub clock: Option<Clock>,
+    /// Tavor and Arbel: the domain in which CQ rings are registered.
+    pub(super) ring_domain: Option<Pd>,
+    pub(super) cqe_stride: u32,
+    pub(super) blueflame: BlueFlamePage,
+    pub(super) records: Records,
+    pub(super) fork: ForkGuard,
+    uar: Uar,
+    ports: [OnceLock<PortKind>; 2],
+    numbering: Mutex<()>,
+    uverbs: Arc<Uverbs>,
+    owned_async_fd: Option<OwnedFd>,
+}
+
+/// The driver's answer to GET_CONTEXT, in whichever of its three forms.
+#[derive(Default)]
+struct Greeting {
+    large_cqe: Option<u32>,
+    blueflame_size: u16,
+    blueflame_count: u16,
+    table_bytes: u32,
+}
+
+impl Context {
+    /// Opens a card by its device file.
+    pub fn open(card: Card) -> Result<Self> {
+        let path = &card.device_path;
+        let file = File::options().read(true).write(true).open(path).map_err(|error| {
+            Error::from(error).during(format_args!("cannot open {}", path.display()))
+        })?;
+        let uverbs = Uverbs::new(card.family, file.as_raw_fd(), Some(file.into()));
+        Self::start(card, uverbs, ForkGuard::KERNEL)
+    }
+
+    /// Drives a card whose device file somebody else has opened. That owner also closes
+    /// [`Self::async_fd`], if this succeeds.
+    ///
+    /// # Safety
+    /// `fd` stays open until this is dropped, or until [`Self::abandon`].
+    pub unsafe fn adopt(card: Card, fd: RawFd, fork: ForkGuard) -> Result<Self> {
+        let uverbs = Uverbs::new(card.family, fd, None);
+        let mut context = Self::start(card, uverbs, fork)?;
+        std::mem::forget(context.owned_async_fd.take());
+        Ok(context)
+    }
+
+    fn start(card: Card, uverbs: Uverbs, fork: ForkGuard) -> Result<Self> {
+        gilboa_doorbell::prepare_biased_locks();
+        let (uverbs, family) = (Arc::new(uverbs), card.family);
+        let (reply, greeting) = greet(&uverbs, &card)?;
+        let async_fd = RawFd::try_from(reply.async_fd).map_err(|_| Error::absurd("descriptor"))?;
+        // SAFETY: the kernel has just opened it for us.
+        let owned_async_fd = Some(unsafe { OwnedFd::from_raw_fd(async_fd) });
+        let cqe_stride = greeting.large_cqe.unwrap_or(cqe::BYTES as u32);
+        if ![32, 64].contains(&cqe_stride) {
+            return Err(Error::unsupported(format_args!("CQEs of {cqe_stride} bytes")));
+        }
+        let fd = uverbs.fd()?;
+        let uar = Uar::map(fd).map_err(|error| Error::from(error).during("cannot map the UAR"))?;
+        // Virtual functions have no BlueFlame, and doorbells work without it.
+        let (size, count) = (greeting.blueflame_size.into(), greeting.blueflame_count.into());
+        let blueflame = BlueFlamePage::map(fd, size, count).unwrap_or_default();
+        let (attributes, mlx4_attributes) = query_device(&uverbs, family)?;
+        let has_clock = mlx4_attributes.comp_mask & mlx4::query_mask::CORE_CLOCK_OFFSET != 0;
+        let clock = has_clock.then(|| Clock::map(fd, mlx4_attributes.hca_core_clock_offset).ok());
+        let ring_domain = (family != Family::ConnectX).then(|| Pd::on(&uverbs, family, fork));
+        Ok(Self {
+            card,
+            attributes,
+            mlx4_attributes,
+            completion_vectors: reply.num_comp_vectors,
+            async_fd,
+            clock: clock.flatten(),
+            ring_domain: ring_domain.transpose()?,
+            cqe_stride,
+            blueflame,
+            records: Records::new(family, greeting.table_bytes, fork),
+            fork,
+            uar,
+            ports: Default::default(),
+            numbering: Mutex::default(),
+            uverbs,
+            owned_async_fd,
+        })
+    }
+
+    /// Lets go of an adopted device while resources still refer to it, so that closing the
+    /// descriptor frees them in the kernel. They can do nothing afterwards.
+    pub fn abandon(&self) {
+        self.uverbs.forget();
+        self.uar.sever();
+        self.blueflame.sever();
+        self.clock.iter().for_each(Clock::sever);
+    }
+
+    /// The card's family.
+    #[inline(always)]
+    pub fn family(&self) -> Family {
+        self.card.family
+    }
+
+    /// The way to the kernel.
+    pub fn uverbs(&self) -> &Arc<Uverbs> {
+        &self.uverbs
+    }
+
+    /// Held from a queue's creation until its CQs know it, and from its destruction until they have
+    /// forgotten it, since the kernel may give its number to the next one at once (C13).
+    pub fn numbering(&self) -> MutexGuard<'_, ()> {
+        self.numbering.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A port's present state.
+    pub fn query_port(&self, port: u8) -> Result<abi::QueryPortResp> {
+        let ports = self.attributes.base.phys_port_cnt;
+        if !(1..=ports).contains(&port) {
+            let name = &self.card.name;
+            return Err(Error::invalid(format_args!("{name} has ports 1 to {ports}, not {port}")));
+        }
+        self.uverbs.run(&abi::QueryPort { port_num: port, ..Default::default() })
+    }
+
+    /// What does not change about a port. The kernel is asked once.
+    pub fn port_kind(&self, port: u8) -> Result<PortKind> {
+        let cache = self.ports.get(usize::from(port).wrapping_sub(1));
+        if let Some(kind) = cache.and_then(OnceLock::get) {
+            return Ok(*kind);
+        }
+        let reply = self.query_port(port)?;
+        let ethernet = reply.link_layer == link_layer::ETHERNET;
+        let needs_grh = ethernet || reply.flags & port_flags::GRH_REQUIRED != 0;
+        let kind = PortKind { ethernet, needs_grh, gid_count: reply.gid_tbl_len };
+        Ok(cache.map_or(kind, |cache| *cache.get_or_init(|| kind)))
+    }
+
+    /// What a queue pair's receive CQEs mean on `port`, and whether it has checksum offload.
+    pub fn traits(&self, transport: Transport, port: u8) -> Result<Traits> {
+        let datagram = transport == Transport::Ud;
+        if self.family() != Family::ConnectX {
+            return Ok(Traits { datagram, ..Traits::default() });
+        }
+        let ethernet = self.port_kind(port)?.ethernet;
+        let offload = match (transport, ethernet) {
+            (Transport::Ud, false) => device_cap::UD_IP_CSUM,
+            (Transport::Raw, true) => device_cap::RAW_IP_CSUM,
+            _ => 0,
+        };
+        let checksums = u64::from(self.attributes.base.device_cap_flags) & offload != 0;
+        Ok(Traits { ethernet, checksums, datagram })
+    }
+
+    pub(super) fn bell(&self, number: u32, record: &Record) -> Bell {
+        Bell { number: number & 0xff_ffff, record: record.clone(), uar: self.uar.clone() }
+    }
+
+    pub(super) fn require_connectx(&self, feature: &str) -> Result<()> {
+        match self.family() {
+            Family::ConnectX => Ok(()),
+            _ => Err(Error::unsupported(format_args!("{feature} on {}", self.card.model))),
+        }
+    }
+}
+
+fn greet(uverbs: &Uverbs, card: &Card) -> Result<(abi::GetContextResp, Greeting)> {
+    let command = abi::GetContext::default();
+    let with_blueflame = |blueflame_size, blueflame_count| Greeting {
+        blueflame_size,
+        blueflame_count,
+        ..Greeting::default()
+    };
+    match (card.family, card.abi_version) {
+        (Family::ConnectX, 2..=mlx4::NO_DEV_CAPS_ABI_VERSION) => {
+            let (reply, driver): (_, mlx4::AllocUcontextRespV3) = uverbs.run_with(&command, &())?;
+            Ok((reply, with_blueflame(driver.bf_reg_size, driver.bf_regs_per_page)))
+        }
+        (Family::ConnectX, mlx4::ABI_VERSION) => {
+            let (reply, driver): (_, mlx4::AllocUcontextResp) = uverbs.run_with(&command, &())?;
+            let large_cqe =
+                (driver.dev_caps & mlx4::dev_cap::LARGE_CQE != 0).then_some(driver.cqe_size);
+            let greeting = with_blueflame(driver.bf_reg_size, driver.bf_regs_per_page);
+            Ok((reply, Greeting { large_cqe, ..greeting }))
+        }
+        (Family::Tavor | Family::Arbel, mthca::ABI_VERSION) => {
+            let (reply, driver): (_, mthca::AllocUcontextResp) = uverbs.run_with(&command, &())?;
+            Ok((reply, Greeting { table_bytes: driver.uarc_size, ..Greeting::default() }))
+        }
+        (_, version) => {
+            Err(Error::unsupported(format_args!("kernel ABI {version} of {}", card.name)))
+        }
+    }
+}
+
+fn query_device(
+    uverbs: &Uverbs,
+    family: Family,
+) -> Result<(abi::ExQueryDeviceResp, mlx4::ExQueryDeviceResp)> {
+    if family == Family::ConnectX {
+        match uverbs.run_with(&abi::ExQueryDevice::default(), &()) {
+            Err(error) if [libc::EOPNOTSUPP, libc::ENOSYS].contains(&error.errno()) => {}
+            outcome => return outcome,
+        }
+    }
+    let base = uverbs.run(&abi::QueryDevice::default())?;
+    Ok((abi::ExQueryDeviceResp { base, ..Default::default() }, Default::default()))
+}

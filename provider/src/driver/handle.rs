@@ -1,0 +1,93 @@
+//! Ownership of one kernel object.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use gilboa_uverbs_abi as abi;
+
+use super::Uverbs;
+use crate::Result;
+
+/// What a handle stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names are those of verbs")]
+pub enum Kind {
+    Pd,
+    Xrcd,
+    Mr,
+    Cq,
+    Qp,
+    Srq,
+    Wq,
+}
+
+/// How many events the kernel has delivered for an object that is now destroyed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Events {
+    /// Through the context's descriptor.
+    pub asynchronous: u32,
+    /// Through a completion channel.
+    pub completion: u32,
+}
+
+/// A kernel object, destroyed when this is dropped at the latest. So it is the first field of any
+/// struct that also holds memory that the card uses for it.
+#[derive(Debug)]
+pub struct Handle {
+    uverbs: Arc<Uverbs>,
+    id: u32,
+    kind: Kind,
+    alive: AtomicBool,
+}
+
+impl Handle {
+    /// Takes over the object that the kernel has just created as `id`.
+    pub fn new(uverbs: &Arc<Uverbs>, kind: Kind, id: u32) -> Self {
+        Self { uverbs: uverbs.clone(), id, kind, alive: true.into() }
+    }
+
+    /// The kernel's number for it.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    /// The device that it lives in.
+    pub fn uverbs(&self) -> &Arc<Uverbs> {
+        &self.uverbs
+    }
+
+    /// Destroys the object now, unless that has been done. After an error it is as it was.
+    pub fn destroy(&self) -> Result<Events> {
+        if !self.alive.load(Relaxed) {
+            return Ok(Events::default());
+        }
+        let (uverbs, id) = (&self.uverbs, self.id);
+        let (asynchronous, completion) = match self.kind {
+            Kind::Pd => uverbs.run(&abi::DeallocPd { pd_handle: id }).map(|()| (0, 0)),
+            Kind::Xrcd => uverbs.run(&abi::CloseXrcd { xrcd_handle: id }).map(|()| (0, 0)),
+            Kind::Mr => uverbs.run(&abi::DeregMr { mr_handle: id }).map(|()| (0, 0)),
+            Kind::Cq => uverbs
+                .run(&abi::DestroyCq { cq_handle: id, ..Default::default() })
+                .map(|reply| (reply.async_events_reported, reply.comp_events_reported)),
+            Kind::Qp => uverbs
+                .run(&abi::DestroyQp { qp_handle: id, ..Default::default() })
+                .map(|reply| (reply.events_reported, 0)),
+            Kind::Srq => uverbs
+                .run(&abi::DestroySrq { srq_handle: id, ..Default::default() })
+                .map(|reply| (reply.events_reported, 0)),
+            Kind::Wq => uverbs
+                .run(&abi::ExDestroyWq { wq_handle: id, comp_mask: 0 })
+                .map(|reply| (reply.events_reported, 0)),
+        }?;
+        self.alive.store(false, Relaxed);
+        Ok(Events { asynchronous, completion })
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // What cannot be destroyed now goes when the device is closed; its pages stay pinned till then.
+        let _ = self.destroy();
+    }
+}

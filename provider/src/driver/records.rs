@@ -1,0 +1,91 @@
+//! Where doorbell records come from: Tavor has none, ConnectX takes any address, Arbel has a table.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use gilboa_doorbell::{CELL_PAGE, CellPage, Cells, ForkGuard, Record};
+use gilboa_wqe::Family;
+use gilboa_wqe::signal::RecordKind;
+
+use crate::{Error, Result};
+
+const RECORD: usize = 8;
+
+/// A context's doorbell records.
+#[derive(Debug)]
+pub(super) struct Records {
+    family: Family,
+    front: Cells<u32>,
+    back: Cells<u32>,
+    table: Mutex<Table>,
+}
+
+/// Arbel: the pages of the table that are free, and those in use, which keep their address (A6).
+#[derive(Debug)]
+struct Table {
+    free: std::ops::Range<u32>,
+    used: Vec<Arc<CellPage<u32>>>,
+}
+
+/// How Arbel's kernel driver is told of a record. Both are 0 where there is none.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Location {
+    pub(super) page: u64,
+    pub(super) index: u32,
+}
+
+impl Records {
+    pub(super) fn new(family: Family, table_bytes: u32, fork: ForkGuard) -> Self {
+        let table = Table { free: 0..table_bytes / CELL_PAGE as u32, used: Vec::new() };
+        let [front, back] = [(); 2].map(|()| Cells::new(RECORD, fork));
+        Self { family, front, back, table: table.into() }
+    }
+
+    /// A zeroed record, or an absent one if this family has none of that kind.
+    pub(super) fn take(&self, kind: RecordKind) -> Result<Record> {
+        match self.family {
+            Family::Tavor => Ok(Record::absent()),
+            // A CQ's one record holds both of its words.
+            Family::ConnectX if kind.at_front() => Ok(Record::absent()),
+            Family::ConnectX => self.back.take(|_| Ok(0)).map(Record::new),
+            Family::Arbel => self.take_from_table(kind.at_front()),
+        }
+    }
+
+    fn take_from_table(&self, at_front: bool) -> Result<Record> {
+        let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut is_new = false;
+        let cell = if at_front { &self.front } else { &self.back }.take(|_| {
+            is_new = true;
+            // As in the kernel, a page stays free between the two groups.
+            let free = Some(&mut table.free).filter(|free| free.len() > 1);
+            free.and_then(|free| if at_front { free.next() } else { free.next_back() })
+                .ok_or_else(|| Error::new(libc::ENOMEM, "the context's doorbell table is full"))
+        })?;
+        if is_new {
+            table.used.push(cell.page().clone());
+        }
+        Ok(Record::new(cell))
+    }
+
+    /// Says in an Arbel record whose it is, once the kernel has numbered the queue (A5).
+    pub(super) fn identify(&self, record: &Record, kind: RecordKind, queue_number: u32) {
+        if self.family == Family::Arbel {
+            record.span().store_u32(4, kind.identity(queue_number));
+        }
+    }
+}
+
+impl Location {
+    pub(super) fn of(record: &Record) -> Self {
+        record.cell().map_or_else(Self::default, |cell| Self {
+            page: cell.span().address() - cell.offset() as u64,
+            index: (cell.page().label as usize * (CELL_PAGE / RECORD) + cell.offset() / RECORD)
+                as u32,
+        })
+    }
+}
+
+/// How ConnectX's kernel driver is told of a record; 0 where there is none.
+pub(super) fn address_of(record: &Record) -> u64 {
+    record.cell().map_or(0, |cell| cell.span().address())
+}

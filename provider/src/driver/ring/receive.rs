@@ -1,0 +1,257 @@
+//! The posting half of a receive queue, and what it has in common with an SRQ's.
+
+use std::sync::Arc;
+
+use gilboa_doorbell::{Ledger, Pages, Ring, Span, barrier};
+use gilboa_wqe::geometry::Extent;
+use gilboa_wqe::receive::{self, MAX_PER_DOORBELL, list_offset};
+use gilboa_wqe::segment::{END_OF_LIST, MAX_ENTRY_BYTES, Segment, Sge};
+use gilboa_wqe::{Family, UNIT, signal};
+
+use super::refusal::shown;
+use super::window::Window;
+use super::{Bell, Refusal};
+
+/// Where a message is to be put.
+pub trait Scatter: Copy {
+    /// Writes at most `most` segments from `offset` on, and says how many. With `terminated`, a
+    /// shorter list gets its end marked (C6).
+    fn write(
+        self,
+        wqe: Span<'_>,
+        offset: usize,
+        most: u32,
+        terminated: bool,
+    ) -> Result<u32, Refusal>;
+}
+
+impl Scatter for &[Sge] {
+    #[inline(always)]
+    fn write(
+        self,
+        wqe: Span<'_>,
+        offset: usize,
+        most: u32,
+        terminated: bool,
+    ) -> Result<u32, Refusal> {
+        if self.len() > most as usize {
+            std::hint::cold_path();
+            return Err(Refusal::TooManyEntries { given: shown(self.len()), most });
+        }
+        let mut count = 0;
+        for entry in self {
+            if !entry.is_ordinary() {
+                std::hint::cold_path();
+                match entry.length {
+                    // C4
+                    0 => continue,
+                    MAX_ENTRY_BYTES => {}
+                    length => return Err(Refusal::EntryTooLong { length }),
+                }
+            }
+            wqe.write(offset + count as usize * UNIT, entry.segment());
+            count += 1;
+        }
+        if terminated && count < most {
+            wqe.write(offset + count as usize * UNIT, END_OF_LIST);
+        }
+        Ok(count)
+    }
+}
+
+/// One pointer segment that the slot may hold from its last use. It is then not written again, which
+/// leaves the cache line clean, and shared with the card.
+#[derive(Clone, Copy, Debug)]
+pub struct Unchanged(pub Segment);
+
+impl Scatter for Unchanged {
+    #[inline(always)]
+    fn write(
+        self,
+        wqe: Span<'_>,
+        offset: usize,
+        most: u32,
+        terminated: bool,
+    ) -> Result<u32, Refusal> {
+        let holds = |offset: usize, segment: Segment| {
+            (wqe.load_u64(offset) ^ segment[0]) | (wqe.load_u64(offset + 8) ^ segment[1]) == 0
+        };
+        if !holds(offset, self.0) {
+            wqe.write(offset, self.0);
+        }
+        if terminated && most > 1 && wqe.load_u64(offset + UNIT) != END_OF_LIST[0] {
+            wqe.write(offset + UNIT, END_OF_LIST);
+        }
+        Ok(1)
+    }
+}
+
+/// Receives that the card has not been told of.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReceiveRun {
+    count: u32,
+    /// Tavor: the first one's offset and size.
+    offset: u32,
+    units: u32,
+}
+
+impl ReceiveRun {
+    /// Counts a WQE. Tavor is rung as soon as a doorbell is full, and then no more (T3, T4).
+    #[inline(always)]
+    pub(super) fn add(&mut self, family: Family, bell: &Bell, offset: u32, units: u32) {
+        if family != Family::Tavor {
+            self.count = 1;
+            return;
+        }
+        if self.count == 0 {
+            (self.offset, self.units) = (offset, units);
+        }
+        self.count += 1;
+        if self.count == MAX_PER_DOORBELL {
+            std::hint::cold_path();
+            std::mem::take(self).ring(family, bell, 0);
+        }
+    }
+
+    /// `posted` counts all receives so far; it is all that the later families need (A4).
+    #[inline(always)]
+    pub(super) fn ring(self, family: Family, bell: &Bell, posted: u32) {
+        if self.count == 0 {
+            return;
+        }
+        if family == Family::Tavor {
+            let doorbell = signal::tavor_receive(self.offset, self.units, bell.number, self.count);
+            bell.uar.ring_64::<{ signal::RECEIVE_REGISTER }>(doorbell);
+        } else {
+            bell.record.announce(signal::queue_record(posted));
+        }
+    }
+}
+
+/// A queue that takes receives.
+pub trait Receives {
+    /// The queue's family.
+    fn family(&self) -> Family;
+
+    /// Adds a receive to a run.
+    fn push(
+        &mut self,
+        family: Family,
+        run: &mut ReceiveRun,
+        id: u64,
+        list: impl Scatter,
+    ) -> Result<(), Refusal>;
+
+    /// Tells the card of a run, unless it is empty.
+    fn ring(&mut self, family: Family, run: ReceiveRun);
+
+    /// Posts one receive.
+    #[inline(always)]
+    fn post(&mut self, family: Family, id: u64, list: impl Scatter) -> Result<(), Refusal> {
+        let mut run = ReceiveRun::default();
+        self.push(family, &mut run, id, list)?;
+        self.ring(family, run);
+        Ok(())
+    }
+}
+
+/// Marks every scatter slot of a new WQE as unused (C7).
+pub(super) fn clear_list(wqe: Span<'_>) {
+    (UNIT..wqe.length()).step_by(UNIT).for_each(|offset| wqe.write(offset, END_OF_LIST));
+}
+
+/// The posting half of a receive queue.
+#[derive(Debug)]
+pub struct ReceiveQueue {
+    ring: Ring<UNIT>,
+    window: Window,
+    entries: u32,
+    bell: Bell,
+    family: Family,
+}
+
+impl ReceiveQueue {
+    /// An empty queue whose requests have up to `entries` scatter entries.
+    pub fn new(
+        family: Family,
+        (pages, extent): (&Arc<Pages>, Extent),
+        entries: u32,
+        ledger: Ledger,
+        bell: Bell,
+    ) -> Self {
+        let Extent { offset, slots, stride } = extent;
+        let ring = Ring::new(pages, offset, slots, stride);
+        for slot in (0..slots).filter(|_| family != Family::ConnectX) {
+            // T1, A1: linked now, and never unlinked.
+            let wqe = ring.slot(slot);
+            wqe.store_u64(0, receive::prelink(family, (slot + 1) % slots * stride, entries));
+            match family {
+                Family::Tavor => wqe.store_u64(8, receive::TAVOR_FLAGS),
+                _ => clear_list(wqe),
+            }
+        }
+        Self { ring, window: Window::new(ledger, slots), entries, bell, family }
+    }
+
+    /// Empties the queue of a QP that has gone to RESET (C14).
+    pub fn reset(&mut self) {
+        self.window.reset();
+        self.bell.record.announce(0);
+    }
+
+    /// How many receives have been posted and not yet completed.
+    pub fn outstanding(&self) -> u32 {
+        self.window.outstanding()
+    }
+
+    /// The slot of the receive that was posted `age` receives before the latest.
+    pub fn posted(&self, age: u32) -> Option<(u32, Span<'_>)> {
+        let slots = self.ring.slots();
+        let steps = slots.checked_sub(age.checked_add(1)?)?;
+        let slot = self.window.head.ahead(self.family, slots, steps).slot;
+        Some((slot, self.ring.slot(slot)))
+    }
+}
+
+impl Receives for ReceiveQueue {
+    #[inline(always)]
+    fn family(&self) -> Family {
+        self.family
+    }
+
+    #[inline(always)]
+    fn push(
+        &mut self,
+        family: Family,
+        run: &mut ReceiveRun,
+        id: u64,
+        list: impl Scatter,
+    ) -> Result<(), Refusal> {
+        debug_assert_eq!(family, self.family);
+        let slots = self.ring.slots();
+        let place = self.window.head.within(family, slots);
+        if !self.window.has_room(place.counter) {
+            std::hint::cold_path();
+            return Err(Refusal::Full { capacity: slots });
+        }
+        let wqe = self.ring.slot(place.slot);
+        // T2: Tavor's list ends by its size.
+        let sized = family == Family::Tavor;
+        let units = 1 + list.write(wqe, list_offset(family), self.entries, !sized)?;
+        self.window.head.set(family, place.ahead(family, slots, 1));
+        self.window.ledger.enter(place.slot, id);
+        if sized {
+            wqe.store_u32(receive::SIZE_OFFSET, receive::successor(0));
+            barrier::stores_before_stores();
+            let previous = self.ring.slot(place.previous_slot(slots));
+            previous.store_u32(receive::SIZE_OFFSET, receive::successor(units));
+        }
+        run.add(family, &self.bell, place.slot * self.ring.stride(), units);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn ring(&mut self, family: Family, run: ReceiveRun) {
+        run.ring(family, &self.bell, self.window.head.counter);
+    }
+}

@@ -1,0 +1,469 @@
+//! The posting half of a send queue.
+//!
+//! Posting is build, then publish. A [`Draft`] is a WQE whose body is in its slot, and whose first
+//! unit is still in registers; until that is published the card cannot take it.
+
+use std::sync::Arc;
+
+use gilboa_doorbell::{BlueFlame, Ledger, Pages, Ring, Span};
+use gilboa_wqe::address::{AddressVector, DATAGRAM_UNITS};
+use gilboa_wqe::geometry::{Capacity, Extent, headroom};
+use gilboa_wqe::segment::{self, Bind};
+use gilboa_wqe::send::{self, DBD, FENCE, MAX_UNITS, Opcode};
+use gilboa_wqe::{CHUNK, Family, Transport, UNIT, join, pair, signal};
+
+use super::window::{Place, Window};
+use super::{Bell, Refusal};
+
+/// How a request is to be carried out, by the bits of `ibv_send_flags`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flags(pub u32);
+
+impl Flags {
+    /// Wait for earlier reads and atomics.
+    pub const FENCE: u32 = 1;
+    /// Write a completion.
+    pub const SIGNALLED: u32 = 2;
+    /// Wake a receiver that waits for solicited events.
+    pub const SOLICITED: u32 = 4;
+    /// Fill in IP and TCP or UDP checksums.
+    pub const CHECKSUMS: u32 = 16;
+}
+
+/// Memory at the peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote {
+    /// Its first byte.
+    pub address: u64,
+    /// Its region's remote key.
+    pub key: u32,
+}
+
+/// What a request does. Immediate data is in memory order.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "the names are those of the InfiniBand specification")]
+pub enum Operation {
+    Send,
+    SendWithImmediate(u32),
+    SendWithInvalidate(u32),
+    Write(Remote),
+    WriteWithImmediate(Remote, u32),
+    Read(Remote),
+    CompareSwap { remote: Remote, compare: u64, swap: u64 },
+    FetchAdd { remote: Remote, add: u64 },
+    Bind(Bind),
+    LocalInvalidate(u32),
+}
+
+impl Operation {
+    /// The card's opcode for it.
+    #[inline(always)]
+    pub fn opcode(&self) -> Opcode {
+        match self {
+            Self::Send => Opcode::Send,
+            Self::SendWithImmediate(_) => Opcode::SendWithImmediate,
+            Self::SendWithInvalidate(_) => Opcode::SendWithInvalidate,
+            Self::Write(_) => Opcode::Write,
+            Self::WriteWithImmediate(..) => Opcode::WriteWithImmediate,
+            Self::Read(_) => Opcode::Read,
+            Self::CompareSwap { .. } => Opcode::CompareSwap,
+            Self::FetchAdd { .. } => Opcode::FetchAdd,
+            Self::Bind(_) => Opcode::Bind,
+            Self::LocalInvalidate(_) => Opcode::LocalInvalidate,
+        }
+    }
+}
+
+/// A WQE that is being built.
+#[derive(Clone, Copy, Debug)]
+pub struct Draft {
+    /// What its completion will carry.
+    pub id: u64,
+    pub(super) place: Place,
+    pub(super) opcode: Opcode,
+    pub(super) units: u32,
+    /// The card needs nothing more from memory to start it, so BlueFlame saves it a fetch (X9).
+    pub(super) self_contained: bool,
+    fence: u32,
+    /// The flags and the immediate word, in memory order.
+    flags: u32,
+    immediate: u32,
+}
+
+impl Draft {
+    /// Asks for a completion after all.
+    #[inline(always)]
+    pub fn signal(&mut self, family: Family) {
+        self.flags |= send::completion_flag(family).to_be();
+    }
+
+    /// Names the SRQ that receives an XRC request (X22).
+    #[inline(always)]
+    pub fn set_remote_srq(&mut self, number: u32) {
+        self.flags = self.flags & 0xffu32.to_be() | send::remote_srq(number).to_be();
+    }
+
+    /// Repeats a raw frame's destination in the control segment, for loopback (X27).
+    #[inline(always)]
+    pub fn set_destination_mac(&mut self, [a, b, rest @ ..]: [u8; 6]) {
+        self.flags = self.flags & 0xffffu32.to_be() | u32::from_ne_bytes([a, b, 0, 0]);
+        self.immediate = u32::from_ne_bytes(rest);
+    }
+
+    #[inline(always)]
+    fn size(&self) -> u32 {
+        self.units | self.fence
+    }
+}
+
+/// Published WQEs for which the doorbell is still to be rung. It describes the first of them.
+#[derive(Clone, Copy, Debug)]
+#[must_use = "the card does not look at a run until it is rung"]
+pub struct Run {
+    first: Place,
+    opcode: Opcode,
+    size: u32,
+}
+
+/// The posting half of a send queue.
+#[derive(Debug)]
+pub struct SendQueue {
+    pub(super) ring: Ring<CHUNK>,
+    window: Window,
+    /// The flags word for each combination of signalled and solicited, in memory order.
+    flags: [u32; 4],
+    pub(super) limits: Limits,
+    offset: u32,
+    headroom: u32,
+    bell: Bell,
+    blueflame: Option<Arc<BlueFlame>>,
+    family: Family,
+    checksums: bool,
+}
+
+/// The most that one queue takes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    requests: u32,
+    pub(super) entries: u32,
+    pub(super) inline: u32,
+    /// 0 without BlueFlame.
+    blueflame_units: u32,
+}
+
+impl SendQueue {
+    /// A queue in RESET, which takes no request yet.
+    pub fn new(
+        (family, transport): (Family, Transport),
+        (pages, extent): (&Arc<Pages>, Extent),
+        capacity: &Capacity,
+        signal_all: bool,
+        ledger: Ledger,
+        bell: Bell,
+        blueflame: Option<Arc<BlueFlame>>,
+    ) -> Self {
+        let flags = [0, 1, 2, 3].map(|choice| {
+            let signal = u32::from(signal_all || choice & 1 != 0) * send::completion_flag(family);
+            let solicit = (choice >> 1) * send::SOLICIT;
+            (send::standing_flags(family, transport) | signal | solicit).to_be()
+        });
+        let blueflame_units = blueflame.as_ref().map_or(0, |register| register.capacity() / UNIT);
+        let queue = Self {
+            ring: Ring::new(pages, extent.offset, extent.slots, extent.stride),
+            window: Window::new(ledger, 0),
+            flags,
+            limits: Limits {
+                requests: capacity.sends,
+                entries: capacity.send_entries,
+                inline: capacity.inline,
+                blueflame_units: blueflame_units as u32,
+            },
+            offset: extent.offset,
+            headroom: headroom(family, extent.stride),
+            bell,
+            blueflame,
+            family,
+            checksums: false,
+        };
+        queue.initialise();
+        queue
+    }
+
+    fn initialise(&self) {
+        let slots = self.ring.slots();
+        for slot in 0..slots {
+            let wqe = self.ring.slot(slot);
+            match self.family {
+                Family::Tavor => {}
+                // A1
+                Family::Arbel => wqe.store_u64(0, pair(self.offset_of((slot + 1) % slots), 0)),
+                // X2
+                Family::ConnectX => {
+                    wqe.store_u64(0, send::NOT_POSTED);
+                    stamp(wqe, wqe.length());
+                }
+            }
+        }
+    }
+
+    /// Empties the queue of a QP that has gone to RESET (C14, X2).
+    pub fn reset(&mut self) {
+        self.window.reset();
+        self.window.set_capacity(0);
+        self.bell.record.announce(0);
+        self.initialise();
+    }
+
+    /// Lets the queue take requests: its QP has reached RTS, or an error state that flushes them.
+    pub fn open(&mut self) {
+        self.window.set_capacity(self.limits.requests);
+    }
+
+    /// Says whether the QP's port can fill in checksums.
+    pub fn allow_checksums(&mut self, allowed: bool) {
+        self.checksums = allowed;
+    }
+
+    /// The queue's family.
+    #[inline(always)]
+    pub fn family(&self) -> Family {
+        self.family
+    }
+
+    /// How many requests have been posted and not yet retired.
+    pub fn outstanding(&self) -> u32 {
+        self.window.outstanding()
+    }
+
+    /// The slot of the request that was posted `age` requests before the latest.
+    pub fn posted(&self, age: u32) -> Option<(u32, Span<'_>)> {
+        let slots = self.ring.slots();
+        let steps = slots.checked_sub(age.checked_add(1)?)?;
+        let slot = self.head(self.family).ahead(self.family, slots, steps).slot;
+        Some((slot, self.ring.slot(slot)))
+    }
+
+    /// The place of the next request.
+    #[inline(always)]
+    pub fn head(&self, family: Family) -> Place {
+        debug_assert_eq!(family, self.family);
+        self.window.head.within(family, self.ring.slots())
+    }
+
+    /// The place that follows a draft.
+    #[inline(always)]
+    pub fn after(&self, family: Family, draft: &Draft) -> Place {
+        draft.place.ahead(family, self.ring.slots(), 1)
+    }
+
+    /// Starts a WQE at `place`: the head, or the place after the latest unpublished draft.
+    #[inline(always)]
+    pub fn begin(
+        &mut self,
+        (family, transport): (Family, Transport),
+        place: Place,
+        id: u64,
+        operation: Operation,
+        Flags(flags): Flags,
+    ) -> Result<Draft, Refusal> {
+        let opcode = operation.opcode();
+        if !opcode.suits(family, transport) {
+            std::hint::cold_path();
+            return Err(Refusal::Unsuitable { opcode });
+        }
+        if !self.window.has_room(place.counter) {
+            std::hint::cold_path();
+            let capacity = self.limits.requests;
+            let open = self.window.capacity() == capacity;
+            return Err(if open { Refusal::Full { capacity } } else { Refusal::NotReady });
+        }
+        let mut draft = Draft {
+            id,
+            place,
+            opcode,
+            units: if transport == Transport::Ud { 1 + DATAGRAM_UNITS } else { 1 },
+            self_contained: false,
+            fence: (flags & Flags::FENCE) * FENCE,
+            flags: self.flags[(flags >> 1 & 3) as usize],
+            immediate: 0,
+        };
+        let offloads = matches!(transport, Transport::Ud | Transport::Raw);
+        if offloads && family == Family::ConnectX && flags & Flags::CHECKSUMS != 0 {
+            std::hint::cold_path();
+            if !self.checksums {
+                return Err(Refusal::NoChecksums);
+            }
+            draft.flags |= send::CHECKSUMS.to_be();
+        }
+        self.describe(&mut draft, operation);
+        Ok(draft)
+    }
+
+    /// Writes the segments that come before the data. All lie in the first chunk.
+    #[inline(always)]
+    fn describe(&self, draft: &mut Draft, operation: Operation) {
+        let wqe = self.ring.slot(draft.place.slot);
+        let remote = |remote: Remote| segment::remote(remote.address, remote.key);
+        let mut append = |segment| {
+            wqe.write(draft.units as usize * UNIT, segment);
+            draft.units += 1;
+        };
+        match operation {
+            Operation::Send => {}
+            Operation::SendWithImmediate(immediate) => draft.immediate = immediate,
+            Operation::SendWithInvalidate(key) => draft.immediate = key.to_be(),
+            Operation::Write(target) | Operation::Read(target) => append(remote(target)),
+            Operation::WriteWithImmediate(target, immediate) => {
+                append(remote(target));
+                draft.immediate = immediate;
+            }
+            Operation::CompareSwap { remote: target, compare, swap } => {
+                append(remote(target));
+                append(segment::atomic(swap, compare));
+            }
+            Operation::FetchAdd { remote: target, add } => {
+                append(remote(target));
+                append(segment::atomic(add, 0));
+            }
+            // X28
+            Operation::Bind(bind) => {
+                bind.segments().into_iter().for_each(append);
+                draft.flags |= send::STRONG_ORDER.to_be();
+            }
+            Operation::LocalInvalidate(key) => {
+                segment::invalidate(key).into_iter().for_each(append);
+                draft.flags |= send::STRONG_ORDER.to_be();
+            }
+        }
+    }
+
+    /// Gives a datagram its destination.
+    #[inline(always)]
+    pub fn address(&self, draft: &Draft, vector: &AddressVector, qp_number: u32, qkey: u32) {
+        let wqe = self.ring.slot(draft.place.slot);
+        wqe.write(UNIT, vector.route);
+        wqe.write(3 * UNIT, [pair(qp_number, qkey), vector.ethernet]);
+    }
+
+    /// Takes back a draft that will not be published: its chunks must look unwritten again (X4).
+    pub fn abandon(&self, draft: &Draft) {
+        if self.family == Family::ConnectX {
+            let wqe = self.ring.slot(draft.place.slot);
+            stamp(wqe, wqe.length());
+        }
+    }
+
+    /// Publishes the draft at the head and rings for it alone, through BlueFlame if that helps.
+    #[inline(always)]
+    pub fn post(&mut self, family: Family, draft: Draft) {
+        if family == Family::ConnectX
+            && draft.self_contained
+            && draft.units <= self.limits.blueflame_units
+        {
+            let identity = send::blueflame_identity(draft.place.counter, self.bell.number);
+            self.publish(family, &draft, 0, identity);
+            if let Some(register) = &self.blueflame {
+                register.send(self.ring.slot(draft.place.slot), draft.units as usize * UNIT);
+            }
+            self.keep_headroom(family);
+        } else {
+            let run = self.start(family, draft);
+            self.ring(family, run);
+        }
+    }
+
+    /// Publishes the draft at the head as the first of a run.
+    #[inline(always)]
+    pub fn start(&mut self, family: Family, draft: Draft) -> Run {
+        self.publish(family, &draft, DBD, 0);
+        Run { first: draft.place, opcode: draft.opcode, size: draft.size() }
+    }
+
+    /// Publishes the draft at the head as the next of a run.
+    #[inline(always)]
+    pub fn extend(&mut self, family: Family, run: &mut Run, draft: Draft) {
+        let count = draft.place.counter.wrapping_sub(run.first.counter);
+        if family == Family::Arbel && count == signal::MAX_PER_SEND_DOORBELL {
+            // A3
+            std::hint::cold_path();
+            self.ring(family, *run);
+            *run = self.start(family, draft);
+        } else {
+            self.keep_headroom(family);
+            // T5: only Arbel counts every WQE as a doorbell.
+            self.publish(family, &draft, if family == Family::Arbel { DBD } else { 0 }, 0);
+        }
+    }
+
+    /// Rings the doorbell for a run.
+    #[inline(always)]
+    pub fn ring(&mut self, family: Family, Run { first, opcode, size }: Run) {
+        let Bell { number, record, uar } = &self.bell;
+        let doorbell = match family {
+            Family::ConnectX => {
+                uar.ring_32::<{ signal::CONNECTX_SEND_REGISTER }>(signal::connectx_send(*number));
+                return self.keep_headroom(family);
+            }
+            Family::Tavor => signal::tavor_send(self.offset_of(first.slot), opcode, size, *number),
+            // A2
+            Family::Arbel => {
+                let posted = self.window.head.counter;
+                record.announce(signal::queue_record(posted));
+                let count = posted.wrapping_sub(first.counter);
+                signal::arbel_send(first.counter, count, opcode, size, *number)
+            }
+        };
+        uar.ring_64::<{ signal::SEND_REGISTER }>(doorbell);
+    }
+
+    /// Completes a WQE's first unit, and hands the WQE over in one store: its owner word on ConnectX
+    /// (X1), its predecessor's link on the others (T6).
+    #[inline(always)]
+    fn publish(&mut self, family: Family, draft: &Draft, doorbell_bit: u32, identity: u64) {
+        let (Draft { place, opcode, .. }, slots) = (*draft, self.ring.slots());
+        debug_assert_eq!(place, self.head(family));
+        self.window.head.set(family, place.ahead(family, slots, 1));
+        self.window.ledger.enter(place.slot, draft.id);
+        let wqe = self.ring.slot(place.slot);
+        wqe.write(8, [join(draft.flags, draft.immediate)]);
+        if family == Family::ConnectX {
+            let odd_lap = place.counter & slots != 0;
+            return wqe.hand_over(0, send::ownership(odd_lap, opcode, draft.size()) | identity);
+        }
+        if family == Family::Tavor {
+            // T5
+            wqe.store_u64(0, 0);
+        }
+        let link = send::link(self.offset_of(place.slot), opcode, draft.size() | doorbell_bit);
+        self.ring.slot(place.previous_slot(slots)).hand_over(0, link);
+    }
+
+    /// Stamps the WQE that the latest one has brought within the card's reach (X3). A WQE of one
+    /// chunk has nothing to stamp, and a longer one only the chunks that it used last time (X4).
+    #[inline(always)]
+    fn keep_headroom(&self, family: Family) {
+        if family == Family::ConnectX && self.ring.stride() as usize > CHUNK {
+            let counter = self.window.head.counter.wrapping_add(self.headroom - 1);
+            let wqe = self.ring.slot(counter & (self.ring.slots() - 1));
+            wqe.store_u32(CHUNK, send::STAMP);
+            if wqe.length() > 2 * CHUNK {
+                stamp(wqe, (u32::from(wqe.load_u8(7)) & MAX_UNITS) as usize * UNIT);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn offset_of(&self, slot: u32) -> u32 {
+        self.offset + slot * self.ring.stride()
+    }
+}
+
+/// Marks the chunks after the first, within the first `used` bytes, as unwritten (X4).
+#[inline(always)]
+fn stamp(wqe: Span<'_>, used: usize) {
+    let mut chunk = CHUNK;
+    while chunk < used.min(wqe.length()) {
+        wqe.store_u32(chunk, send::STAMP);
+        chunk += CHUNK;
+    }
+}

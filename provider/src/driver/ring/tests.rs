@@ -1,0 +1,1 @@
+//! The rings, against plain memory.
