@@ -1,0 +1,137 @@
+//! The cards that the kernel has brought up: their device files and their firmware.
+//!
+//! Unlike the provider's discovery, this keeps a card of which some part is missing.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::ops::RangeInclusive;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use gilboa::driver::discovery::{Model, model_of};
+use gilboa::driver::wqe::Family;
+
+use super::report::{About, Check, Finding, Severity};
+use super::{entries, file_name, read};
+use crate::system_root::Root;
+
+/// The kernel driver and the stock provider of a card share this name.
+pub fn driver_of(model: Model) -> &'static str {
+    if model.family == Family::ConnectX { "mlx4" } else { "mthca" }
+}
+
+pub struct Card {
+    pub name: String,
+    pub model: Model,
+    /// Its directory under `class/infiniband`.
+    pub directory: PathBuf,
+    /// Its directory under `class/infiniband_verbs`.
+    pub uverbs: Option<PathBuf>,
+}
+
+pub fn find(sysfs: &Path) -> Vec<Card> {
+    let all_uverbs = entries(sysfs.join("class/infiniband_verbs"));
+    let card = |directory: PathBuf| {
+        let model = model_of(&read(directory.join("device/modalias")))?;
+        let name = file_name(&directory);
+        let uverbs = all_uverbs.iter().find(|uverbs| read(uverbs.join("ibdev")) == name).cloned();
+        Some(Card { name, model, directory, uverbs })
+    };
+    entries(sysfs.join("class/infiniband")).into_iter().filter_map(card).collect()
+}
+
+impl Card {
+    pub fn check(&self, root: &Root) -> Vec<Finding> {
+        let device = self.uverbs.as_deref().map(|uverbs| self.check_device(root, uverbs));
+        let interface = self.uverbs.as_deref().map(|uverbs| self.check_interface(uverbs));
+        [interface, device, self.check_firmware()].into_iter().flatten().collect()
+    }
+
+    fn check_interface(&self, uverbs: &Path) -> Finding {
+        let about = About(Check::Card, &self.name);
+        let known: RangeInclusive<u32> =
+            if self.model.family == Family::ConnectX { 2..=4 } else { 1..=1 };
+        let version = read(uverbs.join("abi_version"));
+        if version.parse().is_ok_and(|version| known.contains(&version)) {
+            return about.ok(format!("{}, kernel ABI {version}", self.model.name));
+        }
+        about.found(
+            Severity::Error,
+            format!("its kernel driver speaks ABI `{version}`, which gilboa does not know"),
+            format!("use the {} driver that comes with Linux", driver_of(self.model)),
+        )
+    }
+
+    fn check_device(&self, root: &Root, uverbs: &Path) -> Finding {
+        let about = About(Check::Device, &self.name);
+        let node = format!("/dev/infiniband/{}", file_name(uverbs));
+        let located = root.locate(&node);
+        let open_to_all = format!(
+            "run `sudo chmod 666 {node}`; to make that last, install rdma-core, or add the udev \
+             rule SUBSYSTEM==\"infiniband_verbs\", MODE=\"0666\""
+        );
+        let mode = fs::metadata(&located).map_or(0, |status| status.mode() & 0o777);
+        match File::options().read(true).write(true).open(&located) {
+            Ok(_) if mode & 0o006 == 0o006 => about.ok(format!("{node} is open to every user")),
+            Ok(_) => about.found(
+                Severity::Note,
+                format!("you can open {node}, but with mode {mode:o} not every user can"),
+                open_to_all,
+            ),
+            Err(error) if error.kind() == ErrorKind::NotFound => about.found(
+                Severity::Error,
+                format!("{node} does not exist, so libibverbs leaves the card out"),
+                "run `sudo udevadm trigger --subsystem-match=infiniband_verbs`; start a container \
+                 with `--device /dev/infiniband`",
+            ),
+            Err(error) if error.raw_os_error() == Some(libc::EACCES) => about.found(
+                Severity::Error,
+                format!("you may not open {node}, which has mode {mode:o}"),
+                open_to_all,
+            ),
+            Err(error) => about.found(
+                Severity::Error,
+                format!("{node} does not open: {error}"),
+                "in a container or a job, allow the device in its cgroup; else look in `dmesg`",
+            ),
+        }
+    }
+
+    fn check_firmware(&self) -> Option<Finding> {
+        let about = About(Check::Firmware, &self.name);
+        let installed = read(self.directory.join("fw_ver"));
+        let numbers: Vec<u32> = installed.split('.').map_while(|part| part.parse().ok()).collect();
+        let current = current_firmware(self.model);
+        if <[u32; 3]>::try_from(numbers).ok()? >= current {
+            return Some(about.ok(format!("firmware {installed} is current")));
+        }
+        let [major, minor, patch] = current;
+        let board = read(self.directory.join("board_id"));
+        let board = if board.is_empty() { "this board".into() } else { format!("board {board}") };
+        Some(about.found(
+            Severity::Warning,
+            format!("firmware {installed} is older than {major}.{minor}.{patch}"),
+            format!(
+                "get the card maker's image for {board}, run `sudo mstflint -d {} -i IMAGE burn` \
+                 (package mstflint), and reboot",
+                self.pci_address().unwrap_or_else(|| "PCI_ADDRESS".into())
+            ),
+        ))
+    }
+
+    pub fn pci_address(&self) -> Option<String> {
+        fs::read_link(self.directory.join("device")).ok().map(|target| file_name(&target))
+    }
+}
+
+/// For mthca, what the kernel calls current. ConnectX-1 and -2 share their PCI ids.
+fn current_firmware(model: Model) -> [u32; 3] {
+    match model.device {
+        0x5a44 => [3, 5, 0],
+        0x6278 => [4, 8, 200],
+        0x6282 => [5, 3, 0],
+        0x6274 | 0x5e8c => [1, 2, 0],
+        0x1003..=0x1010 => [2, 42, 5000],
+        _ => [2, 9, 1000],
+    }
+}
