@@ -1,1 +1,17 @@
-//! The lab suite, its runner and its report.
+//! The lab suite, its runner and its report: what stands behind `gilboa lab`.
+//!
+//! The runner reads a plan, and starts a keeper on each node through a launcher. For each cell of
+//! the matrix the keepers start workers, which run one test of the suite against libibverbs. What
+//! comes back is judged, added to the history and reported.
+
+mod end;
+pub mod input;
+mod protocol;
+pub mod report;
+pub mod results;
+pub mod runner;
+mod suite;
+mod system;
+
+pub use end::keeper::serve as serve_runner;
+pub use end::worker::work;

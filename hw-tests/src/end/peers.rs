@@ -1,0 +1,152 @@
+//! A worker's line to the runner, and through it to the other workers of its test.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, RawFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::protocol::{Job, Message, Wire};
+use crate::system::{self, Inbox};
+
+const PULSE_INTERVAL: Duration = Duration::from_millis(250);
+/// A worker waits this much longer than the runner, so that a hung end is named before its peer
+/// complains of it.
+const EXTRA_PATIENCE: Duration = Duration::from_secs(2);
+/// Polls before the processor is offered to others. On a card this outlasts most round trips; the
+/// simulator needs the processor to make any progress.
+const SPINS_ON_A_CARD: u32 = 4096;
+const SPINS_ON_THE_SIMULATOR: u32 = 1;
+
+pub struct Peers {
+    pub job: Job,
+    input: RefCell<Inbox>,
+    output: File,
+    unread: RefCell<VecDeque<(u8, Vec<u8>)>>,
+    last_pulse: Cell<Instant>,
+    spins: u32,
+}
+
+impl Peers {
+    /// Takes over standard input and output, and waits for the job. From here on, what is printed
+    /// goes to standard error: the C providers print to standard output (D17).
+    pub fn connect(simulated: bool) -> Result<Self> {
+        let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        // SAFETY: `dup2` takes no pointer, and descriptor 1 stays open.
+        ensure!(unsafe { libc::dup2(2, 1) } == 1, io::Error::last_os_error());
+        let mut input = Inbox::new(io::stdin().as_fd().try_clone_to_owned()?);
+        let job = loop {
+            match next_message(&mut input)? {
+                Some(Message::Start(job)) => break job,
+                Some(other) => bail!("expected a job, received {other:?}"),
+                None => {}
+            }
+        };
+        Ok(Self {
+            job,
+            input: input.into(),
+            output,
+            unread: RefCell::default(),
+            last_pulse: Instant::now().into(),
+            spins: if simulated { SPINS_ON_THE_SIMULATOR } else { SPINS_ON_A_CARD },
+        })
+    }
+
+    pub fn is_server(&self) -> bool {
+        self.job.role == 0
+    }
+
+    pub fn report(&self, message: &Message) -> Result<()> {
+        (&self.output).write_all(&message.frame()).context("the runner has gone")
+    }
+
+    /// Shows the runner that this end is alive. Cheap enough for any loop.
+    pub fn pulse(&self) -> Result<()> {
+        if self.last_pulse.get().elapsed() > PULSE_INTERVAL {
+            self.last_pulse.set(Instant::now());
+            self.report(&Message::Pulse)?;
+        }
+        Ok(())
+    }
+
+    pub fn tell(&self, role: u8, value: &impl Wire) -> Result<()> {
+        self.report(&Message::Peer(role, value.to_bytes()))
+    }
+
+    /// Waits for what `role` tells this end next. The runner watches over that end meanwhile.
+    pub fn hear<T: Wire>(&self, role: u8) -> Result<T> {
+        let mut unread = self.unread.borrow_mut();
+        loop {
+            let place = unread.iter().position(|(sender, _)| *sender == role);
+            if let Some((_, bytes)) = place.and_then(|place| unread.remove(place)) {
+                return T::from_bytes(&bytes);
+            }
+            if let Some(Message::Peer(sender, bytes)) = next_message(&mut self.input.borrow_mut())?
+            {
+                unread.push_back((sender, bytes));
+            }
+            self.pulse()?;
+        }
+    }
+
+    /// Gives `value` to `role` and returns its own.
+    pub fn swap_with<T: Wire>(&self, role: u8, value: &T) -> Result<T> {
+        self.tell(role, value)?;
+        self.hear(role)
+    }
+
+    /// Swaps between the server and the first client, or between any client and the server.
+    pub fn swap<T: Wire>(&self, value: &T) -> Result<T> {
+        self.swap_with(self.is_server().into(), value)
+    }
+
+    /// Returns once the other end has got as far.
+    pub fn meet(&self) -> Result<()> {
+        self.swap(&0_u8).map(drop)
+    }
+
+    /// Polls `ready` until it gives a value. Fails, naming `what`, after the plan's timeout.
+    #[inline]
+    pub fn spin<T>(&self, what: &str, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+        let mut since = None;
+        loop {
+            for _ in 0..self.spins {
+                if let Some(value) = ready()? {
+                    return Ok(value);
+                }
+            }
+            self.keep_waiting(*since.get_or_insert_with(Instant::now), what)?;
+            std::thread::yield_now();
+        }
+    }
+
+    /// Sleeps until `descriptor` can be read. Fails like [`Self::spin`].
+    pub fn sleep_on(&self, descriptor: RawFd, what: &str) -> Result<()> {
+        let since = Instant::now();
+        while !system::wait_readable([descriptor], PULSE_INTERVAL) {
+            self.keep_waiting(since, what)?;
+        }
+        Ok(())
+    }
+
+    /// One turn of a wait for `what` that began at `since`.
+    pub fn keep_waiting(&self, since: Instant, what: &str) -> Result<()> {
+        let patience = Duration::from_secs(self.job.timeout.into()) + EXTRA_PATIENCE;
+        ensure!(since.elapsed() < patience, "waited {} s in vain for {what}", patience.as_secs());
+        self.pulse()
+    }
+}
+
+/// The next message, if it comes before a pulse is due.
+fn next_message(input: &mut Inbox) -> Result<Option<Message>> {
+    if let Some(message) = Message::unframe(&mut input.bytes)? {
+        return Ok(Some(message));
+    }
+    ensure!(!input.is_closed(), "the runner has gone");
+    system::wait_readable([input.descriptor()], PULSE_INTERVAL);
+    input.fill();
+    Message::unframe(&mut input.bytes)
+}
