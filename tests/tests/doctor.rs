@@ -249,7 +249,8 @@ fn the_provider_that_loads_first_is_named() {
 #[test]
 fn lines_that_libibverbs_misreads_are_explained() {
     let tree = node();
-    let cases: [(&[u8], &str); 6] = [
+    let cases: [(&[u8], &str); 7] = [
+        (b"# ours\rdriver mlx4\r", "carriage return"),
         (b"driver mlx4\r\n", "carriage return"),
         (b"\xef\xbb\xbfdriver mlx4\n", "byte-order mark"),
         (b"\xff\xfed\0r\0", "UTF-16"),

@@ -133,7 +133,8 @@ fn load_order(root: &Root, library: &Libibverbs, findings: &mut Vec<Finding>) ->
 /// Why libibverbs does not read a line as its writer meant it, and the fix.
 fn misreading(raw: &[u8], line: &Line) -> Option<(String, &'static str)> {
     let (cause, fix) = match line {
-        Line::Empty => return None,
+        // With CR line ends, a comment swallows the rest of the file.
+        Line::Empty if !raw.trim_ascii().contains(&b'\r') => return None,
         Line::Driver(driver) if !driver.as_encoded_bytes().contains(&b'\r') => return None,
         _ if raw.contains(&0) => ("it is UTF-16, or not text", "save the file as ASCII"),
         _ if raw.starts_with("\u{feff}".as_bytes()) => {
@@ -147,7 +148,7 @@ fn misreading(raw: &[u8], line: &Line) -> Option<(String, &'static str)> {
         }
         _ => ("it is neither `driver NAME` nor a comment", "correct or remove the line"),
     };
-    Some((format!("libibverbs loads nothing for this line, and warns: {cause}"), fix))
+    Some((format!("libibverbs loads nothing for this line: {cause}"), fix))
 }
 
 fn not_loadable(library: &Libibverbs, request: &Request) -> Finding {
