@@ -1,10 +1,18 @@
-//! Two cards and the subnet between them.
-#![allow(unused_variables)]
+//! Two cards and the subnet between them: ports, time, events and faults.
 
 use std::any::Any;
 use std::time::Duration;
 
-use crate::*;
+use crate::bus::Bus;
+use crate::card::Card;
+use crate::dma::Dma;
+use crate::error::Error;
+use crate::event::{AsyncEvent, Counters, Event};
+use crate::host::Host;
+use crate::model::{Model, Profile};
+use crate::port::Port;
+use crate::strict::Watches;
+use crate::timers::Timer;
 
 /// How many cards a fabric has. Calls name them by index, and panic on any other.
 pub const CARDS: usize = 2;
@@ -65,81 +73,116 @@ pub enum Fault {
 }
 
 /// Two cards and the subnet between them.
-pub struct Fabric { host: Box<dyn Host>, profile: Profile, ports: [Vec<Port>; CARDS] }
+pub struct Fabric {
+    pub(crate) bus: Bus,
+    pub(crate) cards: [Card; CARDS],
+    pub(crate) watches: Watches,
+    loss: Option<(u32, fastrand::Rng)>,
+}
 
 impl Fabric {
     /// Two idle cards with every link up.
     pub fn new(config: Config, host: impl Host) -> Self {
         let mut profile = config.model.profile();
-        if !config.blueflame { profile.blueflame_size = 0; }
-        let ports = [0, 1].map(|card| (1..=profile.ports).map(|n| Port::new(&profile, card, n)).collect());
-        Self { host: Box::new(host), profile, ports }
+        if !config.blueflame {
+            profile.blueflame_size = 0;
+        }
+        Self {
+            bus: Bus::new(Dma::new(Box::new(host)), config, profile),
+            cards: std::array::from_fn(|index| Card::new(&profile, index)),
+            watches: Watches::default(),
+            loss: None,
+        }
     }
+
     /// The host that was given to [`Fabric::new`]. Panics if `H` is another type.
-    pub fn host_mut<H: Host>(&mut self) -> &mut H { (&mut *self.host as &mut dyn Any).downcast_mut().expect("the host's type") }
+    pub fn host_mut<H: Host>(&mut self) -> &mut H {
+        (&mut *self.bus.dma.host as &mut dyn Any).downcast_mut().expect("the host's own type")
+    }
+
     /// The cards' facts, with BlueFlame as configured.
-    pub fn profile(&self) -> &Profile { &self.profile }
+    pub fn profile(&self) -> &Profile {
+        &self.bus.profile
+    }
+
     /// A port, by its number from 1.
-    pub fn port(&self, card: usize, port: u8) -> Option<&Port> { self.ports[card].get(usize::from(port).checked_sub(1)?) }
+    pub fn port(&self, card: usize, port: u8) -> Option<&Port> {
+        self.cards[card].port(port)
+    }
+
     /// A port, to change its addresses and tables.
-    pub fn port_mut(&mut self, card: usize, port: u8) -> Option<&mut Port> { self.ports[card].get_mut(usize::from(port).checked_sub(1)?) }
-    /// Adds a region.
-    pub fn register(&mut self, card: usize, region: Region) -> Result<(), Error> { Ok(()) }
-    /// Replaces the region that has the same key, unless a window is bound to it.
-    pub fn reregister(&mut self, card: usize, region: Region) -> Result<(), Error> { Ok(()) }
-    /// Adds an unbound window.
-    pub fn create_window(&mut self, card: usize, key: u32, pd: u32, kind: WindowKind) -> Result<(), Error> { Ok(()) }
-    /// Removes a window (by any of its keys), or a region that has no window bound to it.
-    pub fn deregister(&mut self, card: usize, key: u32) -> Result<(), Error> { Ok(()) }
-    /// Adds a CQ.
-    pub fn create_cq(&mut self, card: usize, cq: u32, context: CqContext) -> Result<(), Error> { Ok(()) }
-    /// Moves a CQ to a new ring.
-    pub fn resize_cq(&mut self, card: usize, cq: u32, buffer: Buffer, entries: u32) -> Result<(), Error> { Ok(()) }
-    /// Removes a CQ.
-    pub fn destroy_cq(&mut self, card: usize, cq: u32) -> Result<(), Error> { Ok(()) }
-    /// Adds an SRQ.
-    pub fn create_srq(&mut self, card: usize, srq: u32, context: SrqContext) -> Result<(), Error> { Ok(()) }
-    /// Sets an SRQ's limit; 0 disarms it.
-    pub fn arm_srq(&mut self, card: usize, srq: u32, limit: u32) -> Result<(), Error> { Ok(()) }
-    /// An SRQ's limit, which is 0 again once its event has fired.
-    pub fn srq_limit(&self, card: usize, srq: u32) -> Result<u32, Error> { Ok(0) }
-    /// Removes an SRQ.
-    pub fn destroy_srq(&mut self, card: usize, srq: u32) -> Result<(), Error> { Ok(()) }
-    /// Adds a QP in RESET.
-    pub fn create_qp(&mut self, card: usize, qp: u32, context: QpContext) -> Result<(), Error> { Ok(()) }
-    /// A QP's present attributes.
-    pub fn query_qp(&self, card: usize, qp: u32) -> Result<QpAttributes, Error> { Ok(QpAttributes::default()) }
-    /// Replaces a QP's attributes: query them, change some, and pass them here.
-    pub fn modify_qp(&mut self, card: usize, qp: u32, attributes: QpAttributes) -> Result<(), Error> { Ok(()) }
-    /// Removes a QP with its groups and flows. It writes no more CQEs.
-    pub fn destroy_qp(&mut self, card: usize, qp: u32) -> Result<(), Error> { Ok(()) }
-    /// Adds a QP to a multicast group. For a raw packet QP, the GID's last 6 bytes are the MAC.
-    pub fn attach_multicast(&mut self, card: usize, qp: u32, group: Gid) -> Result<(), Error> { Ok(()) }
-    /// Takes a QP out of a multicast group.
-    pub fn detach_multicast(&mut self, card: usize, qp: u32, group: Gid) -> Result<(), Error> { Ok(()) }
-    /// Adds a steering rule, and returns its id.
-    pub fn attach_flow(&mut self, card: usize, flow: Flow) -> Result<u64, Error> { Ok(0) }
-    /// Removes a steering rule.
-    pub fn detach_flow(&mut self, card: usize, id: u64) -> Result<(), Error> { Ok(()) }
-    /// Takes a store to a page, with its bytes in memory order. Adjacent ascending stores to a
-    /// BlueFlame register may be joined into one call.
-    pub fn store(&mut self, card: usize, page: Page, offset: u32, bytes: &[u8]) {}
-    /// The cards' clock, in ticks of [`Profile::clock_khz`].
-    pub fn clock(&self) -> u64 { 0 }
+    pub fn port_mut(&mut self, card: usize, port: u8) -> Option<&mut Port> {
+        self.cards[card].port_mut(port)
+    }
+
+    /// The cards' 48-bit clock, in ticks of [`Profile::clock_khz`].
+    pub fn clock(&self) -> u64 {
+        self.bus.clock()
+    }
+
     /// When [`Fabric::advance`] has work, on the host's clock; `None` while the cards are idle.
-    pub fn next_deadline(&self) -> Option<Duration> { None }
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.bus.timers.next_deadline()
+    }
+
     /// Runs the timers that are due.
-    pub fn advance(&mut self) {}
+    pub fn advance(&mut self) {
+        let now = self.bus.dma.host.now();
+        while let Some((subject, timer)) = self.bus.timers.take_due(now) {
+            let (card, qp) = (&mut self.cards[subject.card], subject.number());
+            match timer {
+                _ if card.failed => {}
+                Timer::Flush => card.flush_receives(&mut self.bus, qp),
+                Timer::Retry => {
+                    card.qp(qp).attempts.parked = false;
+                    self.transmit(subject.card, qp);
+                }
+            }
+            self.settle();
+        }
+    }
+
+    /// Fails the QPs that the last request doomed.
+    pub(crate) fn settle(&mut self) {
+        self.cards.iter_mut().for_each(|card| card.fail_doomed(&mut self.bus));
+    }
+
     /// Takes the oldest event from the outbox.
-    pub fn next_event(&mut self) -> Option<Event> { None }
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.bus.outbox.pop_front()
+    }
+
     /// What a card has done.
-    pub fn counters(&self, card: usize) -> Counters { Counters::default() }
+    pub fn counters(&self, card: usize) -> Counters {
+        self.cards[card].counters
+    }
+
     /// Makes something go wrong.
-    pub fn inject(&mut self, fault: Fault) -> Result<(), Error> { Ok(()) }
-    /// In strict mode, the memory of a QP, SRQ or CQ whose stores must be reported, from its
-    /// creation to its destruction. The engine never writes to it.
-    pub fn watched(&self, card: usize, queue: Queue) -> Vec<Span> { Vec::new() }
-    /// In strict mode, looks at memory after one store instruction, before its thread runs on.
-    /// `span` covers the store. It may be wider: the engine finds what changed.
-    pub fn stored(&mut self, span: Span) {}
+    pub fn inject(&mut self, fault: Fault) -> Result<(), Error> {
+        match fault {
+            Fault::Link { card, port, up } => {
+                let state = self.cards.get_mut(card).and_then(|card| card.port_mut(port));
+                if std::mem::replace(&mut state.ok_or(Error::Unknown("port"))?.active, up) != up {
+                    let event = if up { AsyncEvent::PortActive } else { AsyncEvent::PortError };
+                    self.bus.raise(card, event(port));
+                }
+            }
+            Fault::Loss { one_in, seed } => {
+                self.loss = (one_in > 0).then(|| (one_in, fastrand::Rng::with_seed(seed)));
+            }
+            Fault::Fatal(index) => {
+                let card = self.cards.get_mut(index).ok_or(Error::Unknown("card"))?;
+                if !std::mem::replace(&mut card.failed, true) {
+                    card.ports.iter_mut().for_each(|port| port.active = false);
+                    self.bus.raise(index, AsyncEvent::DeviceFatal);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the next message is one to lose.
+    pub(crate) fn loses_message(&mut self) -> bool {
+        self.loss.as_mut().is_some_and(|(one_in, random)| random.u32(..*one_in) == 0)
+    }
 }

@@ -5,14 +5,32 @@
 //! returns. After each call, the front end empties the outbox ([`Fabric::next_event`]) and sees to
 //! it that [`Fabric::advance`] is called at [`Fabric::next_deadline`].
 
+mod bus;
+mod bytes;
+mod card;
+mod commands;
 mod context;
+mod cq;
+mod cqe;
+mod decode;
+mod dma;
+mod doorbells;
 mod error;
 mod event;
 mod fabric;
 mod host;
+mod keys;
 mod model;
 mod port;
+mod receive;
+mod record;
 mod rule;
+mod send;
+mod strict;
+mod timers;
+mod transport;
+mod uar;
+mod wqe;
 
 pub use context::{
     Access, Buffer, CqContext, Flow, FrameHeader, Grh, Path, QpAttributes, QpContext, QpState,
