@@ -98,16 +98,18 @@ impl SendQueue {
         Ok(())
     }
 
-    /// Like [`Self::inline`], for a payload in several parts.
+    /// Like [`Self::inline`], for a payload in several parts. The draft goes by value, so that the
+    /// caller's can stay in registers.
+    #[inline(never)]
     pub fn inline_parts<'a>(
         &self,
-        draft: &mut Draft,
+        mut draft: Draft,
         parts: impl Iterator<Item = &'a [u8]> + Clone,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Draft, Refusal> {
         let total = parts.clone().fold(0usize, |total, part| total.saturating_add(part.len()));
         self.check_inline(draft.opcode, total)?;
         if total == 0 {
-            return Ok(());
+            return Ok(draft);
         }
         let wqe = self.ring.slot(draft.place.slot);
         let boundary = if self.family() == Family::ConnectX { CHUNK } else { wqe.length() };
@@ -128,7 +130,7 @@ impl SendQueue {
         }
         seal_piece(wqe, header, end);
         draft.close_inline(end);
-        Ok(())
+        Ok(draft)
     }
 
     /// Refuses a list that is longer than the queue's, which binds inline requests too.

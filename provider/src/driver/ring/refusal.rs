@@ -28,6 +28,10 @@ pub enum Refusal {
     NoChecksums,
     #[error("the first entry of a raw frame must hold at least its 6-byte destination MAC")]
     ShortFrame,
+    #[error("a datagram needs an address, and an XRC request an SRQ number")]
+    NoDestination,
+    #[error("data or a destination was set where the request, if there is one, cannot take it")]
+    OutOfTurn,
     #[error("a pointer that the request needs is null")]
     Missing,
 }

@@ -1,0 +1,251 @@
+//! The `ibv_wr_*` interface. The send lock is held from `ibv_wr_start` to the batch's end, and the
+//! program makes the other calls only in between, on the same thread.
+//!
+//! No WQE is published before `ibv_wr_complete`, so the card can see nothing of a batch that is
+//! aborted or has a bad request.
+
+use std::slice;
+
+use gilboa::driver::doorbell::Held;
+use gilboa::driver::ring::{Draft, Flags, Operation, Refusal, Remote, SendQueue};
+use gilboa::driver::wqe::segment::Sge;
+use gilboa::driver::wqe::{Family, Transport};
+use gilboa_ibverbs::{ibv_ah, ibv_data_buf, ibv_mw, ibv_mw_bind_info, ibv_qp_ex, ibv_sge};
+use libc::{c_int, c_void};
+
+use super::objects::Sending;
+use super::send::{ah, bind, bytes, destination_mac, entries, memory};
+use super::{FAMILIES, Qp, TRANSPORTS, contained, report, specialised};
+
+/// The requests since `ibv_wr_start`.
+pub(super) struct Batch {
+    /// It has room for a full queue, so pushing never allocates.
+    drafts: Vec<Draft>,
+    /// The latest draft can still take data.
+    open: bool,
+    /// The latest draft has no destination yet.
+    unaddressed: bool,
+    refusal: Option<Refusal>,
+    held: Option<Held>,
+}
+
+impl Batch {
+    pub(super) fn new(requests: u32) -> gilboa::Result<Box<Self>> {
+        let mut drafts = Vec::new();
+        drafts.try_reserve_exact(requests as usize)?;
+        Ok(Box::new(Self { drafts, open: false, unaddressed: false, refusal: None, held: None }))
+    }
+
+    /// Refuses to move on from a request that still lacks what its transport demands.
+    #[inline(always)]
+    fn check_latest(&self, transport: Transport) -> Result<(), Refusal> {
+        match transport {
+            Transport::Ud | Transport::Xrc if self.unaddressed => Err(Refusal::NoDestination),
+            Transport::Raw if self.open => Err(Refusal::ShortFrame),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    fn latest(&mut self) -> Result<&mut Draft, Refusal> {
+        self.drafts.last_mut().ok_or(Refusal::OutOfTurn)
+    }
+}
+
+pub(super) fn offer(head: &mut ibv_qp_ex, family: Family, transport: Transport) {
+    specialised!(family, transport => fill(head));
+}
+
+/// # Safety
+/// The QP is ours, was created for this interface, and this thread has started a batch on it.
+#[inline(always)]
+unsafe fn parts<'a>(qp: *mut ibv_qp_ex) -> (&'a mut SendQueue, &'a mut Batch) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let Sending { queue, batch } = (*qp.cast::<Qp>()).send.as_ref().unwrap_unchecked().held();
+        (queue, batch.as_mut().unwrap_unchecked())
+    }
+}
+
+/// Does one step of a batch, unless an earlier one has failed.
+///
+/// # Safety
+/// As for [`parts`].
+#[inline(always)]
+unsafe fn step(qp: *mut ibv_qp_ex, body: impl FnOnce(&mut SendQueue, &mut Batch) -> Result<(), Refusal>) {
+    // SAFETY: the caller's promise.
+    let (queue, batch) = unsafe { parts(qp) };
+    if batch.refusal.is_none()
+        && let Err(refusal) = contained(Err(Refusal::OutOfTurn), || body(queue, batch))
+    {
+        batch.refusal = Some(refusal);
+    }
+}
+
+/// Starts a request.
+///
+/// # Safety
+/// As for [`parts`].
+#[inline(always)]
+unsafe fn begin<const F: usize, const T: usize>(qp: *mut ibv_qp_ex, operation: Result<Operation, Refusal>) {
+    let (family, transport) = (FAMILIES[F], TRANSPORTS[T]);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (id, flags) = ((*qp).wr_id, Flags((*qp).wr_flags));
+        step(qp, |queue, batch| {
+            batch.check_latest(transport)?;
+            let operation = operation?;
+            let latest = batch.drafts.last();
+            let place = latest.map_or(queue.head(family), |draft| queue.after(family, draft));
+            batch.drafts.push(queue.begin((family, transport), place, id, operation, flags)?);
+            batch.open = !matches!(operation, Operation::Bind(_) | Operation::LocalInvalidate(_));
+            batch.unaddressed = true;
+            Ok(())
+        });
+    }
+}
+
+/// Gives the latest request its data, of which `first` returns the first part.
+///
+/// # Safety
+/// As for [`parts`].
+#[inline(always)]
+unsafe fn set_data<'a, const T: usize>(
+    qp: *mut ibv_qp_ex,
+    first: impl FnOnce() -> Option<&'a [u8]>,
+    write: impl FnOnce(&SendQueue, &mut Draft) -> Result<(), Refusal>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        step(qp, |queue, batch| {
+            if !std::mem::take(&mut batch.open) {
+                return Err(Refusal::OutOfTurn);
+            }
+            let draft = batch.latest()?;
+            write(queue, draft)?;
+            if TRANSPORTS[T] == Transport::Raw {
+                draft.set_destination_mac(destination_mac(first())?);
+            }
+            Ok(())
+        });
+    }
+}
+
+/// # Safety
+/// As for [`parts`].
+#[inline(always)]
+unsafe fn set_destination(qp: *mut ibv_qp_ex, suits: bool, write: impl FnOnce(&SendQueue, &mut Draft) -> Result<(), Refusal>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        step(qp, |queue, batch| {
+            batch.unaddressed = false;
+            if suits { write(queue, batch.latest()?) } else { Err(Refusal::OutOfTurn) }
+        });
+    }
+}
+
+/// Ends a batch: publishes it, or takes it back.
+///
+/// # Safety
+/// As for [`parts`].
+#[inline(always)]
+unsafe fn finish<const F: usize, const T: usize>(qp: *mut ibv_qp_ex, commit: bool) -> c_int {
+    let family = FAMILIES[F];
+    // SAFETY: the caller's promise.
+    let (queue, batch) = unsafe { parts(qp) };
+    let refusal = batch.refusal.take().or(batch.check_latest(TRANSPORTS[T]).err());
+    let errno = contained(libc::EIO, || {
+        match batch.drafts[..] {
+            _ if !commit || refusal.is_some() => batch.drafts.iter().for_each(|draft| queue.abandon(draft)),
+            [] => {}
+            [only] => queue.post(family, only),
+            [first, ref rest @ ..] => {
+                let mut run = queue.start(family, first);
+                rest.iter().for_each(|draft| queue.extend(family, &mut run, *draft));
+                queue.ring(family, run);
+            }
+        }
+        0
+    });
+    batch.drafts.clear();
+    (batch.open, batch.unaddressed) = (false, false);
+    if let Some(held) = batch.held.take() {
+        // SAFETY: `take` makes this the only release, and the queue is not used again.
+        unsafe { held.release() };
+    }
+    refusal.filter(|_| commit).map_or(errno, report)
+}
+
+fn fill<const F: usize, const T: usize>(head: &mut ibv_qp_ex) {
+    macro_rules! functions {
+        ($($slot:ident($qp:ident $(, $name:ident: $kind:ty)*) $(-> $result:ty)? = $body:expr;)*) => {$(
+            unsafe extern "C" fn $slot<const F: usize, const T: usize>(
+                $qp: *mut ibv_qp_ex $(, $name: $kind)*
+            ) $(-> $result)? {
+                // SAFETY: the function came out of this QP, and the interface's manual page demands
+                // the order of calls and valid pointers.
+                unsafe { $body }
+            }
+            head.$slot = Some($slot::<F, T>);
+        )*};
+    }
+    functions! {
+        wr_start(qp) = {
+            let held = (*qp.cast::<Qp>()).send.as_ref().unwrap_unchecked().enter().hold();
+            parts(qp).1.held = held;
+        };
+        wr_complete(qp) -> c_int = finish::<F, T>(qp, true);
+        wr_abort(qp) = _ = finish::<F, T>(qp, false);
+
+        wr_send(qp) = begin::<F, T>(qp, Ok(Operation::Send));
+        wr_send_imm(qp, immediate: u32) = begin::<F, T>(qp, Ok(Operation::SendWithImmediate(immediate)));
+        wr_send_inv(qp, key: u32) = begin::<F, T>(qp, Ok(Operation::SendWithInvalidate(key)));
+        wr_local_inv(qp, key: u32) = begin::<F, T>(qp, Ok(Operation::LocalInvalidate(key)));
+        wr_rdma_read(qp, key: u32, address: u64) =
+            begin::<F, T>(qp, Ok(Operation::Read(Remote { address, key })));
+        wr_rdma_write(qp, key: u32, address: u64) =
+            begin::<F, T>(qp, Ok(Operation::Write(Remote { address, key })));
+        wr_rdma_write_imm(qp, key: u32, address: u64, immediate: u32) =
+            begin::<F, T>(qp, Ok(Operation::WriteWithImmediate(Remote { address, key }, immediate)));
+        wr_atomic_cmp_swp(qp, key: u32, address: u64, compare: u64, swap: u64) =
+            begin::<F, T>(qp, Ok(Operation::CompareSwap { remote: Remote { address, key }, compare, swap }));
+        wr_atomic_fetch_add(qp, key: u32, address: u64, add: u64) =
+            begin::<F, T>(qp, Ok(Operation::FetchAdd { remote: Remote { address, key }, add }));
+        wr_bind_mw(qp, window: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) =
+            begin::<F, T>(qp, info.as_ref().map_or(Err(Refusal::Missing), |info| bind(window, key, info)));
+
+        wr_set_ud_addr(qp, to: *mut ibv_ah, qp_number: u32, qkey: u32) =
+            set_destination(qp, TRANSPORTS[T] == Transport::Ud, |queue, draft| {
+                ah(to).map(|ah| queue.address(draft, &ah.driver.vector, qp_number, qkey))
+            });
+        wr_set_xrc_srqn(qp, number: u32) =
+            set_destination(qp, TRANSPORTS[T] == Transport::Xrc, |_, draft| {
+                draft.set_remote_srq(number);
+                Ok(())
+            });
+
+        wr_set_sge(qp, key: u32, address: u64, length: u32) = {
+            let entry = Sge { address, length, key };
+            let first = || Some(bytes(&entry));
+            set_data::<T>(qp, first, |queue, draft| queue.gather(FAMILIES[F], draft, slice::from_ref(&entry)));
+        };
+        wr_set_sge_list(qp, count: usize, list: *const ibv_sge) = {
+            let first = || Some(bytes(entries(list, count).ok()?.first()?));
+            set_data::<T>(qp, first, |queue, draft| queue.gather(FAMILIES[F], draft, entries(list, count)?));
+        };
+        wr_set_inline_data(qp, start: *mut c_void, length: usize) = {
+            let payload = memory(start.cast(), length);
+            set_data::<T>(qp, || Some(payload), |queue, draft| queue.inline(FAMILIES[F], draft, payload));
+        };
+        wr_set_inline_data_list(qp, count: usize, list: *const ibv_data_buf) = {
+            let list = if list.is_null() { &[] } else { slice::from_raw_parts(list, count) };
+            let parts = || list.iter().map(|part| memory(part.addr.cast(), part.length));
+            set_data::<T>(qp, || parts().next(), |queue, draft| {
+                if list.len() != count {
+                    return Err(Refusal::Missing);
+                }
+                queue.inline_parts(*draft, parts()).map(|filled| *draft = filled)
+            });
+        };
+    }
+}

@@ -1,0 +1,83 @@
+//! `ibv_post_recv`, `ibv_post_srq_recv` and `ibv_post_wq_recv`.
+
+use std::slice;
+
+use gilboa::driver::ring::{ReceiveRun, Receives, Refusal};
+use gilboa::driver::wqe::segment::Sge;
+use gilboa_ibverbs::{ibv_qp, ibv_recv_wr, ibv_srq, ibv_wq};
+use libc::c_int;
+
+use super::exclusive::Exclusive;
+use super::send::entries;
+use super::{CONNECTX, FAMILIES, Qp, Srq, Wq, contained, refuse};
+
+type Bad = *mut *mut ibv_recv_wr;
+
+pub(super) unsafe extern "C" fn post_recv<const F: usize>(qp: *mut ibv_qp, wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+    // SAFETY: libibverbs has read this QP's context, so it is one of ours. The rest is passed on.
+    unsafe {
+        match &(*qp.cast::<Qp>()).receive {
+            Some(queue) => post::<F, _>(queue, wr, bad),
+            None => no_queue(wr, bad),
+        }
+    }
+}
+
+pub(super) unsafe extern "C" fn post_srq_recv<const F: usize>(srq: *mut ibv_srq, wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+    // SAFETY: as in `post_recv`.
+    unsafe { post::<F, _>(&(*srq.cast::<Srq>()).queue, wr, bad) }
+}
+
+pub(super) unsafe extern "C" fn post_wq_recv(wq: *mut ibv_wq, wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+    // SAFETY: the function came out of this WQ, so it is one of ours. The rest is passed on.
+    unsafe { post::<CONNECTX, _>(&(*wq.cast::<Wq>()).queue, wr, bad) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn no_queue(wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+    // SAFETY: `bad` is the verb's own argument.
+    unsafe { refuse(Refusal::NoQueue, wr, bad) }
+}
+
+/// Posts the usual request, alone and with one entry, without a call.
+///
+/// # Safety
+/// The requests and their lists are valid, and `bad` is null or writable.
+#[inline(always)]
+unsafe fn post<const F: usize, Q: Receives>(queue: &Exclusive<Q>, wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let Some(request) = wr.as_ref()
+            && request.next.is_null()
+            && request.num_sge == 1
+            && let Some(&entry) = request.sg_list.cast::<Sge>().as_ref()
+            && entry.is_ordinary()
+            && let Some(mut queue) = queue.enter_at_once()
+            && contained(false, || queue.post(FAMILIES[F], request.wr_id, slice::from_ref(&entry)).is_ok())
+        {
+            return 0;
+        }
+        post_any::<F, Q>(queue, wr, bad)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_any<const F: usize, Q: Receives>(queue: &Exclusive<Q>, mut wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+    let family = FAMILIES[F];
+    // SAFETY: as in `post`.
+    contained(libc::EIO, || unsafe {
+        let (mut queue, mut run) = (queue.enter(), ReceiveRun::default());
+        let outcome = loop {
+            let Some(request) = wr.as_ref() else { break Ok(()) };
+            let list = entries(request.sg_list, request.num_sge as usize);
+            if let Err(refusal) = list.and_then(|list| queue.push(family, &mut run, request.wr_id, list)) {
+                break Err(refusal);
+            }
+            wr = request.next;
+        };
+        // C22
+        queue.ring(family, run);
+        drop(queue);
+        outcome.map_or_else(|refusal| refuse(refusal, wr, bad), |()| 0)
+    })
+}
