@@ -19,7 +19,7 @@ const MIN_SLOWDOWN: f64 = 1.10;
 /// single sizes as sweeps, so each must be surer.
 const SWEEP_SIGMAS: f64 = 4.0;
 const SIZE_SIGMAS: f64 = 5.0;
-/// A suspect is measured this often, and has regressed only if it is slow each time.
+/// A suspect is measured this often, and has regressed only if one figure is slow each time.
 const ATTEMPTS: usize = 3;
 
 /// What is followed over time.
@@ -236,21 +236,28 @@ impl Trends {
         self.series.get(identity)
     }
 
-    /// Measures a cell until it is clear whether it has regressed. Returns the last measurement's
-    /// figures, and how they are too slow if it has. A measurement that fails ends the matter.
+    /// Measures a cell until it is clear whether it has regressed. Returns the best of each figure,
+    /// and how they are too slow if it has. A measurement that fails ends the matter.
     pub fn judge<E>(
         &self,
         identity: &Identity,
         mut measure: impl FnMut() -> Result<Vec<Figure>, E>,
     ) -> Result<(Vec<Figure>, Option<String>), E> {
-        let mut attempts = 0;
-        loop {
-            let figures = measure()?;
-            attempts += 1;
-            let regression = self.series(identity).and_then(|series| series.regression(&figures));
-            if regression.is_none() || attempts == ATTEMPTS {
-                return Ok((figures, regression));
+        let regression = |figures: &[Figure]| self.series(identity)?.regression(figures);
+        let mut best = measure()?;
+        for _ in 1..ATTEMPTS {
+            if regression(&best).is_none() {
+                break;
+            }
+            for (best, again) in best.iter_mut().zip(measure()?) {
+                let gbps = if again.gbps > best.gbps { again.gbps } else { best.gbps };
+                *best = Figure {
+                    gbps,
+                    ..if again.latency_us < best.latency_us { again } else { *best }
+                };
             }
         }
+        let regression = regression(&best);
+        Ok((best, regression))
     }
 }
