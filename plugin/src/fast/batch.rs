@@ -72,7 +72,10 @@ unsafe fn parts<'a>(qp: *mut ibv_qp_ex) -> (&'a mut SendQueue, &'a mut Batch) {
 /// # Safety
 /// As for [`parts`].
 #[inline(always)]
-unsafe fn step(qp: *mut ibv_qp_ex, body: impl FnOnce(&mut SendQueue, &mut Batch) -> Result<(), Refusal>) {
+unsafe fn step(
+    qp: *mut ibv_qp_ex,
+    body: impl FnOnce(&mut SendQueue, &mut Batch) -> Result<(), Refusal>,
+) {
     // SAFETY: the caller's promise.
     let (queue, batch) = unsafe { parts(qp) };
     if batch.refusal.is_none()
@@ -87,7 +90,10 @@ unsafe fn step(qp: *mut ibv_qp_ex, body: impl FnOnce(&mut SendQueue, &mut Batch)
 /// # Safety
 /// As for [`parts`].
 #[inline(always)]
-unsafe fn begin<const F: usize, const T: usize>(qp: *mut ibv_qp_ex, operation: Result<Operation, Refusal>) {
+unsafe fn begin<const F: usize, const T: usize>(
+    qp: *mut ibv_qp_ex,
+    operation: Result<Operation, Refusal>,
+) {
     let (family, transport) = (FAMILIES[F], TRANSPORTS[T]);
     // SAFETY: the caller's promise.
     unsafe {
@@ -134,7 +140,11 @@ unsafe fn set_data<'a, const T: usize>(
 /// # Safety
 /// As for [`parts`].
 #[inline(always)]
-unsafe fn set_destination(qp: *mut ibv_qp_ex, suits: bool, write: impl FnOnce(&SendQueue, &mut Draft) -> Result<(), Refusal>) {
+unsafe fn set_destination(
+    qp: *mut ibv_qp_ex,
+    suits: bool,
+    write: impl FnOnce(&SendQueue, &mut Draft) -> Result<(), Refusal>,
+) {
     // SAFETY: the caller's promise.
     unsafe {
         step(qp, |queue, batch| {
@@ -156,7 +166,9 @@ unsafe fn finish<const F: usize, const T: usize>(qp: *mut ibv_qp_ex, commit: boo
     let refusal = batch.refusal.take().or(batch.check_latest(TRANSPORTS[T]).err());
     let errno = contained(libc::EIO, || {
         match batch.drafts[..] {
-            _ if !commit || refusal.is_some() => batch.drafts.iter().for_each(|draft| queue.abandon(draft)),
+            _ if !commit || refusal.is_some() => {
+                batch.drafts.iter().for_each(|draft| queue.abandon(draft))
+            }
             [] => {}
             [only] => queue.post(family, only),
             [first, ref rest @ ..] => {

@@ -54,7 +54,10 @@ fn fill<const F: usize>(head: &mut ibv_cq_ex) {
     head.end_poll = Some(end_poll::<F>);
 }
 
-unsafe extern "C" fn start_poll<const F: usize>(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
+unsafe extern "C" fn start_poll<const F: usize>(
+    cq: *mut ibv_cq_ex,
+    attr: *mut ibv_poll_cq_attr,
+) -> c_int {
     // SAFETY: the CQ is ours, `attr` is null or valid, and the lock is held for `advance`.
     contained(libc::EIO, || unsafe {
         if attr.as_ref().is_some_and(|attr| attr.comp_mask != 0) {

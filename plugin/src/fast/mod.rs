@@ -112,7 +112,11 @@ fn report(refusal: Refusal) -> c_int {
 /// # Safety
 /// `bad` is null or writable.
 #[cold]
-unsafe fn refuse<Request>(refusal: Refusal, request: *mut Request, bad: *mut *mut Request) -> c_int {
+unsafe fn refuse<Request>(
+    refusal: Refusal,
+    request: *mut Request,
+    bad: *mut *mut Request,
+) -> c_int {
     if !bad.is_null() {
         // SAFETY: the caller's promise.
         unsafe { bad.write(request) };

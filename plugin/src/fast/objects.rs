@@ -53,7 +53,11 @@ pub(crate) struct Cq {
 impl Cq {
     /// # Safety
     /// With `single_threaded`, the program has promised that one thread at a time uses the CQ.
-    pub(crate) unsafe fn create(context: &Arc<Context>, spec: CqSpec, single_threaded: bool) -> Result<Box<Self>> {
+    pub(crate) unsafe fn create(
+        context: &Arc<Context>,
+        spec: CqSpec,
+        single_threaded: bool,
+    ) -> Result<Box<Self>> {
         place(|cookie| {
             let (driver, ring) = driver::Cq::create(context, &CqSpec { cookie, ..spec })?;
             let mut head = ibv_cq_ex::default();
@@ -153,13 +157,16 @@ impl Qp {
                 let send = Exclusive::new(Sending { queue: halves.send, batch }, single_threaded);
                 (Some(send), halves.receive.map(|queue| Exclusive::new(queue, single_threaded)))
             };
-            let (post_send, send_cq) = (send::choose(family, transport), Some(UsedCq(send_cq.into())));
+            let (post_send, send_cq) =
+                (send::choose(family, transport), Some(UsedCq(send_cq.into())));
             Ok(Self { head: head.into(), post_send, send, receive, send_cq, receive_cq, driver })
         })
     }
 
     /// An XRC target or an RSS QP, which `create` makes given its cookie.
-    pub(crate) fn without_rings(create: impl FnOnce(u64) -> Result<driver::Qp>) -> Result<Box<Self>> {
+    pub(crate) fn without_rings(
+        create: impl FnOnce(u64) -> Result<driver::Qp>,
+    ) -> Result<Box<Self>> {
         place(|cookie| {
             Ok(Self {
                 head: QpHead { room: [0; _] }.into(),
@@ -186,7 +193,9 @@ impl Qp {
     /// Each CQ is locked alone, so there is no order to keep between them (C13).
     fn on_cqs(&self, action: fn(&mut CompletionRing, Key)) {
         let number = self.driver.number;
-        for (cq, key) in [(self.receive_cq, Key::receive(number)), (self.send_cq, Key::send(number))] {
+        for (cq, key) in
+            [(self.receive_cq, Key::receive(number)), (self.send_cq, Key::send(number))]
+        {
             cq.inspect(|cq| action(&mut cq.visit(), key));
         }
     }
@@ -202,8 +211,11 @@ impl Qp {
             self.visit_send().iter_mut().for_each(|send| send.queue.open());
         }
         if let Some(traits) = traits {
-            self.visit_send().iter_mut().for_each(|send| send.queue.allow_checksums(traits.checksums));
-            self.receive_cq.inspect(|cq| cq.visit().set_traits(Key::receive(self.driver.number), traits));
+            self.visit_send()
+                .iter_mut()
+                .for_each(|send| send.queue.allow_checksums(traits.checksums));
+            self.receive_cq
+                .inspect(|cq| cq.visit().set_traits(Key::receive(self.driver.number), traits));
         }
         Ok(())
     }
@@ -276,7 +288,12 @@ pub(crate) struct Wq {
 
 impl Wq {
     /// Its `post_recv` is filled in.
-    pub(crate) fn create(context: &Context, pd: &Pd, cq: &Cq, command: abi::ExCreateWq) -> Result<Box<Self>> {
+    pub(crate) fn create(
+        context: &Context,
+        pd: &Pd,
+        cq: &Cq,
+        command: abi::ExCreateWq,
+    ) -> Result<Box<Self>> {
         let _numbering = context.numbering();
         place(|user_handle| {
             let command = abi::ExCreateWq { user_handle, ..command };
@@ -311,6 +328,8 @@ pub(crate) struct Ah {
 
 impl Ah {
     pub(crate) fn create(context: &Context, pd: &Pd, path: &Path) -> Result<Box<Self>> {
-        place(|_| Ok(Self { head: Default::default(), driver: driver::Ah::new(context, pd, path)? }))
+        place(|_| {
+            Ok(Self { head: Default::default(), driver: driver::Ah::new(context, pd, path)? })
+        })
     }
 }

@@ -11,7 +11,11 @@ use super::{Cq, FAMILIES, contained};
 /// What the C providers return for a CQE that they cannot place.
 const STRAY: c_int = -2;
 
-pub(super) unsafe extern "C" fn poll_cq<const F: usize>(cq: *mut ibv_cq, most: c_int, wc: *mut ibv_wc) -> c_int {
+pub(super) unsafe extern "C" fn poll_cq<const F: usize>(
+    cq: *mut ibv_cq,
+    most: c_int,
+    wc: *mut ibv_wc,
+) -> c_int {
     // SAFETY: libibverbs has read this CQ's context, so it is one of ours. The rest is passed on.
     unsafe {
         let ring = (*cq.cast::<Cq>()).ring.enter_at_once();
@@ -23,7 +27,11 @@ pub(super) unsafe extern "C" fn poll_cq<const F: usize>(cq: *mut ibv_cq, most: c
 }
 
 #[inline(never)]
-unsafe extern "C" fn poll_any<const F: usize>(cq: *mut ibv_cq, most: c_int, wc: *mut ibv_wc) -> c_int {
+unsafe extern "C" fn poll_any<const F: usize>(
+    cq: *mut ibv_cq,
+    most: c_int,
+    wc: *mut ibv_wc,
+) -> c_int {
     if most <= 0 || wc.is_null() {
         return if most == 0 { 0 } else { -libc::EINVAL };
     }
@@ -39,7 +47,9 @@ unsafe fn drain<const F: usize>(ring: &mut CompletionRing, most: c_int, wc: *mut
     let mut count = 0;
     loop {
         // SAFETY: the caller's promise.
-        match ring.next(family, Ids::Plain, |completed| unsafe { fill(wc.add(count as usize), completed) }) {
+        match ring.next(family, Ids::Plain, |completed| unsafe {
+            fill(wc.add(count as usize), completed)
+        }) {
             Polled::Done(()) => count += 1,
             Polled::Empty if count == 0 => return 0,
             // The completions before it are delivered first (D9).
@@ -63,7 +73,10 @@ unsafe fn drain<const F: usize>(ring: &mut CompletionRing, most: c_int, wc: *mut
 /// # Safety
 /// `wc` is writable.
 #[inline(always)]
-unsafe fn fill(wc: *mut ibv_wc, Completed { id, cqe, is_send, is_error, traits, .. }: Completed<'_>) {
+unsafe fn fill(
+    wc: *mut ibv_wc,
+    Completed { id, cqe, is_send, is_error, traits, .. }: Completed<'_>,
+) {
     // SAFETY: the caller's promise; every member is plain data.
     let wc = unsafe { &mut *wc };
     (wc.wr_id, wc.qp_num) = (id, cqe.qp_number());

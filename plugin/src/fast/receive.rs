@@ -13,7 +13,11 @@ use super::{CONNECTX, FAMILIES, Qp, Srq, Wq, contained, refuse};
 
 type Bad = *mut *mut ibv_recv_wr;
 
-pub(super) unsafe extern "C" fn post_recv<const F: usize>(qp: *mut ibv_qp, wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+pub(super) unsafe extern "C" fn post_recv<const F: usize>(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_recv_wr,
+    bad: Bad,
+) -> c_int {
     // SAFETY: libibverbs has read this QP's context, so it is one of ours. The rest is passed on.
     unsafe {
         match &(*qp.cast::<Qp>()).receive {
@@ -23,12 +27,20 @@ pub(super) unsafe extern "C" fn post_recv<const F: usize>(qp: *mut ibv_qp, wr: *
     }
 }
 
-pub(super) unsafe extern "C" fn post_srq_recv<const F: usize>(srq: *mut ibv_srq, wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+pub(super) unsafe extern "C" fn post_srq_recv<const F: usize>(
+    srq: *mut ibv_srq,
+    wr: *mut ibv_recv_wr,
+    bad: Bad,
+) -> c_int {
     // SAFETY: as in `post_recv`.
     unsafe { post::<F, _>(&(*srq.cast::<Srq>()).queue, wr, bad) }
 }
 
-pub(super) unsafe extern "C" fn post_wq_recv(wq: *mut ibv_wq, wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+pub(super) unsafe extern "C" fn post_wq_recv(
+    wq: *mut ibv_wq,
+    wr: *mut ibv_recv_wr,
+    bad: Bad,
+) -> c_int {
     // SAFETY: the function came out of this WQ, so it is one of ours. The rest is passed on.
     unsafe { post::<CONNECTX, _>(&(*wq.cast::<Wq>()).queue, wr, bad) }
 }
@@ -44,7 +56,11 @@ unsafe extern "C" fn no_queue(wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
 /// # Safety
 /// The requests and their lists are valid, and `bad` is null or writable.
 #[inline(always)]
-unsafe fn post<const F: usize, Q: Receives>(queue: &Exclusive<Q>, wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+unsafe fn post<const F: usize, Q: Receives>(
+    queue: &Exclusive<Q>,
+    wr: *mut ibv_recv_wr,
+    bad: Bad,
+) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
         if let Some(request) = wr.as_ref()
@@ -53,7 +69,9 @@ unsafe fn post<const F: usize, Q: Receives>(queue: &Exclusive<Q>, wr: *mut ibv_r
             && let Some(&entry) = request.sg_list.cast::<Sge>().as_ref()
             && entry.is_ordinary()
             && let Some(mut queue) = queue.enter_at_once()
-            && contained(false, || queue.post(FAMILIES[F], request.wr_id, slice::from_ref(&entry)).is_ok())
+            && contained(false, || {
+                queue.post(FAMILIES[F], request.wr_id, slice::from_ref(&entry)).is_ok()
+            })
         {
             return 0;
         }
@@ -62,7 +80,11 @@ unsafe fn post<const F: usize, Q: Receives>(queue: &Exclusive<Q>, wr: *mut ibv_r
 }
 
 #[inline(never)]
-unsafe extern "C" fn post_any<const F: usize, Q: Receives>(queue: &Exclusive<Q>, mut wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+unsafe extern "C" fn post_any<const F: usize, Q: Receives>(
+    queue: &Exclusive<Q>,
+    mut wr: *mut ibv_recv_wr,
+    bad: Bad,
+) -> c_int {
     let family = FAMILIES[F];
     // SAFETY: as in `post`.
     contained(libc::EIO, || unsafe {
@@ -70,7 +92,9 @@ unsafe extern "C" fn post_any<const F: usize, Q: Receives>(queue: &Exclusive<Q>,
         let outcome = loop {
             let Some(request) = wr.as_ref() else { break Ok(()) };
             let list = entries(request.sg_list, request.num_sge as usize);
-            if let Err(refusal) = list.and_then(|list| queue.push(family, &mut run, request.wr_id, list)) {
+            if let Err(refusal) =
+                list.and_then(|list| queue.push(family, &mut run, request.wr_id, list))
+            {
                 break Err(refusal);
             }
             wr = request.next;

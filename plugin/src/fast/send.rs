@@ -22,7 +22,11 @@ pub(super) fn choose(family: Family, transport: Transport) -> Post<ibv_qp, ibv_s
     specialised!(family, transport => function())
 }
 
-pub(super) unsafe extern "C" fn post_send(qp: *mut ibv_qp, wr: *mut ibv_send_wr, bad: Bad) -> c_int {
+pub(super) unsafe extern "C" fn post_send(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: Bad,
+) -> c_int {
     // SAFETY: libibverbs has read this QP's context, so it is one of ours. The rest is passed on.
     unsafe { ((*qp.cast::<Qp>()).post_send)(qp, wr, bad) }
 }
@@ -149,7 +153,9 @@ unsafe fn draft_of<const F: usize, const T: usize>(
             }
             IBV_WR_SEND_WITH_IMM => (Operation::SendWithImmediate(wr.imm_data), list()?),
             IBV_WR_SEND_WITH_INV => (Operation::SendWithInvalidate(wr.imm_data), list()?),
-            IBV_WR_RDMA_WRITE_WITH_IMM => (Operation::WriteWithImmediate(remote(wr), wr.imm_data), list()?),
+            IBV_WR_RDMA_WRITE_WITH_IMM => {
+                (Operation::WriteWithImmediate(remote(wr), wr.imm_data), list()?)
+            }
             IBV_WR_RDMA_READ => (Operation::Read(remote(wr)), list()?),
             IBV_WR_ATOMIC_CMP_AND_SWP => {
                 let (compare, swap) = (atomic.compare_add, atomic.swap);
@@ -159,7 +165,9 @@ unsafe fn draft_of<const F: usize, const T: usize>(
                 (Operation::FetchAdd { remote: target(), add: atomic.compare_add }, list()?)
             }
             IBV_WR_LOCAL_INV => (Operation::LocalInvalidate(wr.imm_data), &[][..]),
-            IBV_WR_BIND_MW => (bind(wr.bind_mw.mw, wr.bind_mw.rkey, &wr.bind_mw.bind_info)?, &[][..]),
+            IBV_WR_BIND_MW => {
+                (bind(wr.bind_mw.mw, wr.bind_mw.rkey, &wr.bind_mw.bind_info)?, &[][..])
+            }
             opcode => return Err(Refusal::UnknownOpcode { opcode }),
         };
         build::<F, T>(queue, place, wr, operation, list)
@@ -187,11 +195,15 @@ unsafe fn build<const F: usize, const T: usize>(
                 queue.address(&draft, &ah(to.ah)?.driver.vector, to.remote_qpn, to.remote_qkey);
             }
             Transport::Xrc => draft.set_remote_srq(wr.remote_srqn),
-            Transport::Raw => draft.set_destination_mac(destination_mac(list.first().map(|entry| bytes(entry)))?),
+            Transport::Raw => {
+                draft.set_destination_mac(destination_mac(list.first().map(|entry| bytes(entry)))?)
+            }
             Transport::Rc | Transport::Uc => {}
         }
         match list {
-            [only] if flags & IBV_SEND_INLINE != 0 => queue.inline(family, &mut draft, bytes(only))?,
+            [only] if flags & IBV_SEND_INLINE != 0 => {
+                queue.inline(family, &mut draft, bytes(only))?
+            }
             [_, _, ..] if flags & IBV_SEND_INLINE != 0 => {
                 queue.check_entries(list.len())?;
                 draft = queue.inline_parts(draft, list.iter().map(|entry| bytes(entry)))?;
@@ -218,7 +230,9 @@ pub(super) unsafe fn entries<'a>(list: *const ibv_sge, count: usize) -> Result<&
     const MOST: u32 = gilboa::driver::wqe::geometry::MAX_ENTRIES;
     match count {
         0 => Ok(&[]),
-        _ if count > MOST as usize => Err(Refusal::TooManyEntries { given: count as u32, most: MOST }),
+        _ if count > MOST as usize => {
+            Err(Refusal::TooManyEntries { given: count as u32, most: MOST })
+        }
         _ if list.is_null() => Err(Refusal::Missing),
         // SAFETY: the caller's promise, and `Sge` has the layout of `ibv_sge`.
         _ => Ok(unsafe { slice::from_raw_parts(list.cast(), count) }),
@@ -238,7 +252,11 @@ pub(super) unsafe fn bytes<'a>(entry: &Sge) -> &'a [u8] {
 #[inline(always)]
 pub(super) unsafe fn memory<'a>(start: *const u8, length: usize) -> &'a [u8] {
     // SAFETY: the caller's promise. Nothing is read of a payload before its length is checked.
-    if length == 0 { &[] } else { unsafe { slice::from_raw_parts(start, length.min(i32::MAX as usize)) } }
+    if length == 0 {
+        &[]
+    } else {
+        unsafe { slice::from_raw_parts(start, length.min(i32::MAX as usize)) }
+    }
 }
 
 /// # Safety
@@ -257,7 +275,11 @@ pub(super) fn destination_mac(frame: Option<&[u8]>) -> Result<[u8; 6], Refusal> 
 /// # Safety
 /// The window and the region are null or valid.
 #[inline(always)]
-pub(super) unsafe fn bind(window: *const ibv_mw, new_key: u32, info: &ibv_mw_bind_info) -> Result<Operation, Refusal> {
+pub(super) unsafe fn bind(
+    window: *const ibv_mw,
+    new_key: u32,
+    info: &ibv_mw_bind_info,
+) -> Result<Operation, Refusal> {
     // SAFETY: the caller's promise.
     let (window, region) = unsafe { (window.as_ref().ok_or(Refusal::Missing)?, info.mr.as_ref()) };
     // A bind of length 0 only unbinds, and needs no region.
