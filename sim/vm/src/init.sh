@@ -24,11 +24,16 @@ ln -s fd/1 /host/dev/stdout
 ln -s fd/2 /host/dev/stderr
 ip link set lo up
 
-set -- /host/sys/class/infiniband/*
-if [ $# -ne 2 ]; then
-    echo "the driver did not accept both cards"
-    exit 1
-fi
+# ib_mthca gives its first interrupt only 100 ms, which a busy host can miss. It is the last module.
+attempts=1
+while set -- /host/sys/class/infiniband/* && [ $# -ne 2 ]; do
+    if [ $((attempts += 1)) -gt 3 ]; then
+        echo "the driver did not accept both cards"
+        exit 1
+    fi
+    rmmod "${module#*-}"
+    insmod "$module"
+done
 
 # What a long command writes should reach the host within a second or so.
 echo 50 >/host/proc/sys/vm/dirty_expire_centisecs

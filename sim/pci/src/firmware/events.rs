@@ -13,7 +13,8 @@ use crate::layout::{Field, Layout};
 
 const ENTRY_SIZE: usize = 32;
 const OWNER_BIT: u8 = 0x80;
-const VECTOR: Field = Field::byte(0x17);
+/// `ib_mthca` sets the bit above it to ask for MSI-X.
+const VECTOR: Field = Field::bits(0x14, 0, 7);
 /// Twice what the drivers ask for.
 const LARGEST: u32 = 1 << 18;
 
