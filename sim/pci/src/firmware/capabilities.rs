@@ -109,6 +109,8 @@ pub fn running(profile: &Profile, setup: &[u8]) -> Vec<u8> {
 /// The answer to QUERY_DEV_LIM, which ConnectX calls QUERY_DEV_CAP.
 pub fn device(profile: &Profile) -> Vec<u8> {
     let limits = &profile.limits;
+    // Tavor's keys are their indices, and 0x100 must stay unused: it ends a scatter list (C6).
+    let log_reserved_keys = if profile.family == Family::Tavor { 9 } else { 4 };
     let mut answer = vec![0; ANSWER_SIZE];
     answer.set_all(&[
         (Field::byte(0x10), log(limits.srq_wqes)),
@@ -137,7 +139,7 @@ pub fn device(profile: &Profile) -> Vec<u8> {
         (Field::byte(0x14), 6 << 4),
         (Field::byte(0x1a), 7),
         (Field::byte(0x20), 4 << 4),
-        (Field::byte(0x22), 4),
+        (Field::byte(0x22), log_reserved_keys),
         // The UARs and PDs that it keeps.
         (Field::byte(0x48), 1 << 4),
         (Field::byte(0x64), 4 << 4),
