@@ -16,8 +16,10 @@ const MAX_DOTS: usize = 40;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Across {
-    /// Message sizes; both axes are logarithmic.
+    /// Message sizes, on a logarithmic axis; values are linear, from zero.
     Sizes,
+    /// The same, for values that span decades.
+    SizesAndDecades,
     /// Milliseconds since 1970; values are linear, from zero.
     Time,
 }
@@ -129,7 +131,8 @@ pub fn draw(out: &mut String, title: &str, simulated: bool, across: Across, line
         return;
     };
     let (x, y) = match across {
-        Across::Sizes => (Axis::sizes(left, right), Axis::logarithmic(low, high)),
+        Across::Sizes => (Axis::sizes(left, right), Axis::from_zero(high)),
+        Across::SizesAndDecades => (Axis::sizes(left, right), Axis::logarithmic(low, high)),
         Across::Time => (Axis::time(left, right), Axis::from_zero(high)),
     };
     let title = Text(title);

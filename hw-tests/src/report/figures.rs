@@ -46,7 +46,8 @@ impl Figures<'_> {
             }
         }
         put!(out, " <span class='mark'>regression</span></p>");
-        let widths = grouped(cells, |cell| self.run.ends_of(cell).map(|end| end.bits));
+        let mut widths = grouped(cells, |cell| self.run.ends_of(cell).map(|end| end.bits));
+        widths.sort_by_key(|([server, client], _)| std::cmp::Reverse([*client, *server]));
         for (place, ([server, client], cells)) in widths.into_iter().enumerate() {
             let regressed = cells.iter().any(|cell| cell.outcome == Outcome::Regressed);
             let open = if place == 0 || regressed { " open" } else { "" };
@@ -91,7 +92,9 @@ impl Figures<'_> {
             let (name, unit) = metric.name_and_unit();
             let (title, lines) =
                 (format!("{test}: {name}, {unit}"), Vec::from_iter(cells.iter().map(line)));
-            chart::draw(out, &title, self.is_simulated(cells[0]), Across::Sizes, &lines);
+            let across =
+                if metric == Metric::Latency { Across::SizesAndDecades } else { Across::Sizes };
+            chart::draw(out, &title, self.is_simulated(cells[0]), across, &lines);
         }
         let label = if self.is_simulated(cells[0]) { " (simulated)" } else { "" };
         put!(out, "<details class='numbers'><summary>{} in numbers{label}</summary>", Text(test));
