@@ -103,7 +103,10 @@ impl ReceiveQueue {
         &mut self,
         bus: &mut Bus,
     ) -> Result<Option<ReceiveWqe>, Unreachable> {
-        let Some(&(address, size)) = self.announced.front() else { return Ok(None) };
+        let Some(&(address, size)) = self.announced.front() else {
+            // A process that has died must not pass for one that has no receive posted.
+            return bus.dma.array::<1>(self.buffer.start).map(|_| None);
+        };
         let slot = bus.dma.vec(self.buffer.start.plus(address.into()), size)?;
         self.announced.pop_front();
         Ok(Some(decode(Family::Tavor, self.shared(), address | (size / UNIT) as u32 & 0x3f, &slot)))

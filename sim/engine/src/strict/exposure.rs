@@ -199,7 +199,7 @@ impl Exposure {
     ) -> Option<(Exposed, Option<decode::Flaw>)> {
         let (number, stride) = (self.count, self.ring.stride as usize);
         if let Handover::Link { send, shared } = self.handover {
-            return self.next_linked(buffer, change, chained, send, shared);
+            return self.next_linked(progress, buffer, change, chained, send, shared);
         }
         if number.wrapping_sub(progress.released) >= self.ring.entries {
             return None;
@@ -241,6 +241,7 @@ impl Exposure {
     /// Tavor's links outlive their WQEs, so only one that has just been written exposes anything.
     fn next_linked(
         &mut self,
+        progress: Progress,
         buffer: &[u8],
         change: &Change,
         chained: bool,
@@ -253,7 +254,7 @@ impl Exposure {
         let start = address as usize;
         // Once an SRQ's WQE has completed, its address belongs to the free list (T9).
         let leads_on = if shared {
-            needs_doorbell && self.held.contains_key(&before)
+            needs_doorbell && precedes(progress.released, self.count)
         } else {
             header.units != 0
         };
