@@ -3,6 +3,10 @@
 //! [`Cards`] serves two vfio-user devices. Everything that the engine learns about a queue or a key
 //! comes from the contexts that the guest's driver writes, and every DMA goes through the driver's
 //! translation tables.
+//!
+//! The crate is empty on 32-bit targets, which `vfio_user` does not support.
+
+#![cfg(target_pointer_width = "64")]
 
 mod bus;
 mod config_space;

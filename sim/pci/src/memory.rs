@@ -1,6 +1,7 @@
 //! The guest's memory as the cards reach it: directly, or through their translation tables.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -90,9 +91,9 @@ impl Reach {
 
     /// Backs the context page at `address` with the card's own memory, if nothing backs it yet.
     pub fn own(&mut self, address: u64) -> io::Result<()> {
-        if !self.context.contains_key(&(address / PAGE)) {
+        if let Entry::Vacant(slot) = self.context.entry(address / PAGE) {
             let page = MmapOptions::new().len(PAGE as usize).map_anon()?;
-            self.context.insert(address / PAGE, ContextPage::Own(page.into()));
+            slot.insert(ContextPage::Own(page.into()));
         }
         Ok(())
     }

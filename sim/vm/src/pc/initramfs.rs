@@ -8,9 +8,10 @@ use std::{env, iter};
 
 use anyhow::{Context, Result};
 
-use crate::debian::Archive;
-use crate::kernel::{self, Kernel};
-use crate::{AGENT_ARGUMENT, cache};
+use super::cache;
+use super::debian::Archive;
+use super::kernel::{self, Kernel};
+use crate::AGENT_ARGUMENT;
 
 const DIRECTORY: u32 = 0o040_755;
 const EXECUTABLE: u32 = 0o100_755;

@@ -6,8 +6,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cache;
-use crate::debian::Archive;
+use super::cache;
+use super::debian::Archive;
 
 const PROGRAM: &str = "qemu-system-x86_64";
 /// The oldest Debian suite whose QEMU has the vfio-user client, and the suite that it builds on.

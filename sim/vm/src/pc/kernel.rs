@@ -9,8 +9,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cache;
-use crate::debian::Archive;
+use super::cache;
+use super::debian::Archive;
 
 /// The suite with Linux 6.1, the version whose checks the preloaded front end copies.
 pub const SUITE: &str = "bookworm";

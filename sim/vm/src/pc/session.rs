@@ -14,9 +14,9 @@ use rustix::process;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
+use super::channel::{CHUNK, Job, Message, Sender};
+use super::machine::Machine;
 use crate::Request;
-use crate::channel::{CHUNK, Job, Message, Sender};
-use crate::machine::Machine;
 
 /// The agent speaks every second, so a guest that is silent for this long has hung.
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -14,9 +14,9 @@ use gilboa_sim_pci::Cards;
 use rustix::io::FdFlags;
 use rustix::process::Signal;
 
-use crate::channel::{Message, Sender};
-use crate::kernel::Kernel;
-use crate::qemu::{Accelerator, Qemu};
+use super::channel::{Message, Sender};
+use super::kernel::Kernel;
+use super::qemu::{Accelerator, Qemu};
 
 const MEMORY: &str = "2G";
 const TICK: Duration = Duration::from_millis(100);

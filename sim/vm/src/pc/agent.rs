@@ -19,7 +19,7 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::{self, OptionalActions};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use crate::channel::{CHUNK, Job, Message, Sender};
+use super::channel::{CHUNK, Job, Message, Sender};
 
 /// Serves the host that started this guest. It returns only with an error, since the host ends
 /// the guest.
