@@ -70,11 +70,6 @@ impl Bus {
         self.profile.family
     }
 
-    /// Whether the thread that rang a doorbell stands still while the card looks at its queue.
-    pub fn poster_waits(&self) -> bool {
-        !self.config.posted_stores
-    }
-
     /// The card's clock, which has 48 bits.
     pub fn clock(&self) -> u64 {
         let ticks = self.dma.host.now().as_nanos() * u128::from(self.profile.clock_khz) / 1_000_000;

@@ -267,7 +267,7 @@ impl Cq {
 
     pub fn arm(&mut self, bus: &mut Bus, request: ArmRequest) -> Result<(), Unreachable> {
         self.check_arm_record(bus, request)?;
-        if bus.family() == Family::ConnectX && bus.poster_waits() && self.read_consumer(bus)? {
+        if bus.family() == Family::ConnectX && self.read_consumer(bus)? {
             self.check_unpolled(bus)?;
         }
         let expected = (self.events + 1) as u8 & 3;
@@ -291,7 +291,7 @@ impl Cq {
             (Rule::C17, bytes[0] & 7, bytes[0] >> 4 & 3)
         };
         // Arming takes no lock, so another thread's record, one event off, may have replaced it.
-        let far_off = bus.poster_waits() && sequence ^ request.sequence == 2;
+        let far_off = sequence ^ request.sequence == 2;
         if !(1..=3).contains(&command) || far_off {
             let word = be32(&bytes, bytes.len() - 4);
             let detail =

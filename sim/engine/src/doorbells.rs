@@ -18,7 +18,8 @@ const PAGE_SIZE: usize = 4096;
 
 impl Fabric {
     /// Takes a store to a page, with its bytes in memory order. Adjacent ascending stores to a
-    /// BlueFlame register may be joined into one call.
+    /// BlueFlame register may be joined into one call. The thread that stored must stand still
+    /// until this returns, since the card holds a doorbell against the ring as it is then.
     pub fn store(&mut self, card: usize, page: Page, offset: u32, bytes: &[u8]) {
         if self.cards[card].failed || (offset as usize).saturating_add(bytes.len()) > PAGE_SIZE {
             return;

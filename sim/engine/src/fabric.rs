@@ -28,15 +28,15 @@ pub struct Config {
     pub strict: bool,
     /// Whether to explain failures ([`Event::Finding`]).
     pub findings: bool,
-    /// Whether software runs on before the card has seen its doorbell. That turns off the checks
-    /// that compare a doorbell with memory that software may since have changed.
-    pub posted_stores: bool,
+    /// Whether QPs are created anew at each move from RESET to INIT, as firmware sees it. Their
+    /// rings may then have been used before.
+    pub contexts_at_init: bool,
 }
 
 impl Config {
     /// Plain cards of this model.
     pub fn new(model: Model) -> Self {
-        Self { model, blueflame: true, strict: false, findings: false, posted_stores: false }
+        Self { model, blueflame: true, strict: false, findings: false, contexts_at_init: false }
     }
 }
 

@@ -46,7 +46,7 @@ pub enum Unreachable {
 /// The machine that the cards sit in.
 ///
 /// One call is one batch, meant to cost one system call. Its parts must be accessed in the order
-/// given: the engine reads an owner word before its WQE, and writes an owner byte after its CQE.
+/// given: the engine reads a record before its WQE, and writes an owner byte after its CQE.
 /// A batch has at most 256 parts, and none is empty.
 pub trait Host: Any + Send {
     /// Fills each buffer from its address.

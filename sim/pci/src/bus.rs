@@ -19,7 +19,7 @@ pub struct Bus {
 impl Bus {
     /// Two cards at power-on. `report` gets their breaches and findings.
     pub fn new(config: Config, report: Box<dyn FnMut(Event) + Send>) -> Self {
-        let fabric = Fabric::new(config, Memory::new());
+        let fabric = Fabric::new(Config { contexts_at_init: true, ..config }, Memory::new());
         let config_spaces = std::array::from_fn(|_| ConfigSpace::new(fabric.profile()));
         Self { fabric, config_spaces, firmware: Default::default(), report }
     }

@@ -37,7 +37,8 @@ impl Fabric {
             send = send_ring
                 .map(|ring| SendQueue::new(subject, context.transport, buffer, ring, prefetches));
             receive = receive_ring.map(|ring| ReceiveQueue::new(subject, buffer, ring));
-            if let Some(receive) = receive.as_ref().filter(|_| family == Family::Arbel) {
+            let unused = family == Family::Arbel && !self.bus.config.contexts_at_init;
+            if let Some(receive) = receive.as_ref().filter(|_| unused) {
                 receive.check_initial_keys(&mut self.bus)?;
             }
             self.watches.watch_rings(&mut self.bus, subject, buffer, send_ring, receive_ring)?;

@@ -26,7 +26,7 @@ impl ReceiveQueue {
         // A card with WQEs in hand stays on its chain. Only an idle one goes by the doorbell.
         let mut address = if self.announced.is_empty() { named } else { self.next };
         let mut reader = RingReader::new(self.buffer);
-        let predecessor = self.last.filter(|_| !shared && bus.poster_waits());
+        let predecessor = self.last.filter(|_| !shared);
         let mut entry = match predecessor {
             Some(last) => reader.bytes(&mut bus.dma, last, Link::SIZE)?.map(Link::of),
             None => None,
@@ -40,7 +40,7 @@ impl ReceiveQueue {
                 return Ok(());
             };
             let link = Link::of(slot);
-            let flaw = self.link_flaw(bus, address, link, step == count, count);
+            let flaw = self.link_flaw(address, link, step == count, count);
             if let Some((rule, detail)) = flaw {
                 let wqe = decode(Family::Tavor, shared, address, slot);
                 bus.breach_in(self.subject, rule, detail, &wqe);
@@ -67,7 +67,6 @@ impl ReceiveQueue {
     /// What is wrong with the link of a WQE that is being posted at `address`.
     fn link_flaw(
         &self,
-        bus: &Bus,
         address: u32,
         link: Link,
         is_last: bool,
@@ -92,8 +91,7 @@ impl ReceiveQueue {
             let rule = if count == LONGEST_CHAIN { Rule::T4 } else { Rule::T2 };
             Some((rule, "the chain ends here, before the doorbell's count"))
         } else {
-            let may_go_on =
-                count == LONGEST_CHAIN || link.address == address || !bus.poster_waits();
+            let may_go_on = count == LONGEST_CHAIN || link.address == address;
             let uncounted = is_last && has_successor && !may_go_on;
             uncounted.then_some((Rule::T3, "the chain goes on past the doorbell's count"))
         }

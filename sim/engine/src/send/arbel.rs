@@ -21,11 +21,9 @@ impl SendQueue {
         }
         self.check_record(bus, counter.wrapping_add(count as u16))?;
         let mut reader = RingReader::new(self.buffer);
-        let mut link = None;
-        if bus.poster_waits() {
-            let before = self.ring.slot(self.fetched.wrapping_sub(1));
-            link = reader.bytes(&mut bus.dma, before, Link::SIZE)?.map(Link::of);
-        }
+
+        let before = self.ring.slot(self.fetched.wrapping_sub(1));
+        let mut link = reader.bytes(&mut bus.dma, before, Link::SIZE)?.map(Link::of);
         for step in 0..count {
             let position = self.ring.slot(self.fetched);
             let slot = reader.bytes(&mut bus.dma, position, self.ring.stride as usize)?;

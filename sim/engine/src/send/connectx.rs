@@ -75,9 +75,7 @@ impl SendQueue {
     pub fn ring_connectx(&mut self, bus: &mut Bus, copy: Option<&[u8]>) -> Result<(), Unreachable> {
         let (first, queued) = (self.fetched, self.pending.len());
         self.fetch_owned(bus)?;
-        if !bus.poster_waits() {
-            return Ok(());
-        }
+
         let count = self.fetched.wrapping_sub(first);
         if let Some(copy) = copy {
             self.compare_with_ring(bus, copy, first, self.pending.get(queued));
@@ -96,16 +94,13 @@ impl SendQueue {
         let mut wanted = 2;
         loop {
             let first = self.fetched;
-            let mut bytes = self.read_slots(bus, first, wanted)?;
+            let bytes = self.read_slots(bus, first, wanted)?;
             let read = bytes.len() / stride;
             let is_owned = |&(step, slot): &(u32, &[u8])| {
                 is_owned_by_card(&self.ring, first.wrapping_add(step), slot)
             };
             let owned = (0..).zip(bytes.chunks(stride)).take_while(is_owned).count();
-            if !bus.poster_waits() {
-                // A WQE counts only as read after its owner bit.
-                bytes = self.read_slots(bus, first, owned as u32)?;
-            }
+
             for slot in bytes.chunks(stride).take(owned) {
                 let wqe = self.decode(bus, self.fetched, Header::of(slot), slot);
                 if self.unretired() >= self.ring.entries {

@@ -12,7 +12,7 @@ impl SendQueue {
         let (queued, predecessor) = (self.pending.len(), self.last);
         let first = words[0] & !0x3f;
         let mut reader = RingReader::new(self.buffer);
-        let entry = match predecessor.filter(|_| bus.poster_waits()) {
+        let entry = match predecessor {
             Some(last) => reader.bytes(&mut bus.dma, last, Link::SIZE)?.map(Link::of),
             None => None,
         };
@@ -34,7 +34,7 @@ impl SendQueue {
             link = Link::of(slot);
             let ends = link.header.units == 0 || link.needs_doorbell;
             // A list that fills the ring ends in the slot that linked to its start.
-            if ends && link.header.units != 0 && link.address != first && bus.poster_waits() {
+            if ends && link.header.units != 0 && link.address != first {
                 let detail =
                     format!("it links to {:#x} with DBD, and no doorbell names that", link.address);
                 bus.breach_in(self.subject, Rule::T5, detail, &wqe);
