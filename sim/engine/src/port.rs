@@ -31,7 +31,7 @@ pub struct Port {
     /// Its Ethernet address.
     pub mac: Mac,
     /// The used start of its GID table. InfiniBand has the link-local GID. Ethernet adds
-    /// 192.0.2.N, and 198.51.100.N on VLAN 100, where N counts the ports of both cards from 1.
+    /// 198.18.0.N, and 198.18.100.N on VLAN 100, where N counts the ports of both cards from 1.
     pub gids: Vec<GidEntry>,
     /// The used start of its P_Key table.
     pub pkeys: Vec<u16>,
@@ -57,8 +57,8 @@ impl Port {
             let eui64 = u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
             vec![
                 GidEntry { gid: link_local(eui64), vlan: None },
-                GidEntry { gid: ipv4([192, 0, 2]).octets(), vlan: None },
-                GidEntry { gid: ipv4([198, 51, 100]).octets(), vlan: Some(VLAN) },
+                GidEntry { gid: ipv4([198, 18, 0]).octets(), vlan: None },
+                GidEntry { gid: ipv4([198, 18, 100]).octets(), vlan: Some(VLAN) },
             ]
         } else {
             vec![GidEntry { gid: link_local(guid), vlan: None }]

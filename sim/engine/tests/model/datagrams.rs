@@ -116,7 +116,7 @@ fn a_tagged_datagram_keeps_its_vlan_and_priority() {
     }
     let wc = rig.only_cqe(&mut far);
     assert_eq!((wc.word(0) >> 29, wc.word(12) >> 16), (1, tag.into()));
-    assert!(rig.findings()[0].cause.contains("no GID ::ffff:192.0.2.3 on VLAN 100"));
+    assert!(rig.findings()[0].cause.contains("no GID ::ffff:198.18.0.3 on VLAN 100"));
 }
 
 /// A UDP frame from 192.168.0.1 to 192.168.0.199, with both checksums 0.
