@@ -1,5 +1,6 @@
 //! What the end-to-end tests share: finding the command, and running things with a deadline.
 
+pub mod checked;
 pub mod headers;
 pub mod i686;
 pub mod tree;

@@ -3,16 +3,14 @@
 //! Each is created with a zeroed C head, which is the caller's to fill in, and with its own address
 //! as the cookie of its events. None may move.
 
-use std::alloc::{self, Layout};
 use std::cell::UnsafeCell;
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 
+use gilboa::Result;
 use gilboa::driver::doorbell::Visit;
 use gilboa::driver::ring::{CompletionRing, Key, ReceiveQueue, SendQueue, SharedQueue, Traits};
 use gilboa::driver::wqe::address::Path;
 use gilboa::driver::{self, Change, Context, CqSpec, Events, Handle, Pd, QpSpec, SrqSpec};
-use gilboa::{Error, Result};
 use gilboa_ibverbs::{ibv_ah, ibv_cq_ex, ibv_qp, ibv_qp_ex, ibv_send_wr, ibv_srq, ibv_wq};
 use gilboa_uverbs_abi as abi;
 
@@ -20,18 +18,7 @@ use super::batch::{self, Batch};
 use super::exclusive::Exclusive;
 use super::extended_poll::{self, Current};
 use super::{Post, receive, send};
-
-/// Allocates an object, and then builds it knowing its address.
-fn place<T>(build: impl FnOnce(u64) -> Result<T>) -> Result<Box<T>> {
-    // SAFETY: no object here has size 0.
-    let address = unsafe { alloc::alloc(Layout::new::<T>()) }.cast::<MaybeUninit<T>>();
-    if address.is_null() {
-        return Err(Error::new(libc::ENOMEM, "out of memory"));
-    }
-    // SAFETY: it was allocated as a `Box` would be.
-    let room = unsafe { Box::from_raw(address) };
-    Ok(Box::write(room, build(address.expose_provenance() as u64)?))
-}
+use crate::heap::Place;
 
 /// Destroys a kernel object. With `gone_is_done`, a device that has been removed counts as success.
 fn destroy(handle: &Handle, gone_is_done: bool) -> Result<Events> {
@@ -58,7 +45,7 @@ impl Cq {
         spec: CqSpec,
         single_threaded: bool,
     ) -> Result<Box<Self>> {
-        place(|cookie| {
+        Place::build(|cookie| {
             let (driver, ring) = driver::Cq::create(context, &CqSpec { cookie, ..spec })?;
             let mut head = ibv_cq_ex::default();
             extended_poll::offer(&mut head, context.family());
@@ -137,7 +124,7 @@ impl Qp {
     ) -> Result<Box<Self>> {
         let (family, transport) = (context.family(), spec.transport);
         let _numbering = context.numbering();
-        place(|cookie| {
+        Place::build(|cookie| {
             let (driver, halves) = driver::Qp::create(context, &QpSpec { cookie, ..spec })?;
             let mut head = QpHead { room: [0; _] };
             let batch = batches.then(|| Batch::new(driver.capacity.sends)).transpose()?;
@@ -167,7 +154,7 @@ impl Qp {
     pub(crate) fn without_rings(
         create: impl FnOnce(u64) -> Result<driver::Qp>,
     ) -> Result<Box<Self>> {
-        place(|cookie| {
+        Place::build(|cookie| {
             Ok(Self {
                 head: QpHead { room: [0; _] }.into(),
                 post_send: send::no_queue,
@@ -246,7 +233,7 @@ impl Srq {
         single_threaded: bool,
     ) -> Result<Box<Self>> {
         let _numbering = context.numbering();
-        place(|cookie| {
+        Place::build(|cookie| {
             let (driver, queue) = driver::Srq::create(context, &SrqSpec { cookie, ..spec })?;
             if let Some(cq) = xrc_cq {
                 let (mut ring, ethernet) = (cq.visit(), context.port_kind(1)?.ethernet);
@@ -288,22 +275,31 @@ pub(crate) struct Wq {
 
 impl Wq {
     /// Its `post_recv` is filled in.
-    pub(crate) fn create(
+    ///
+    /// # Safety
+    /// With `single_threaded`, the program has promised that one thread at a time posts to it.
+    pub(crate) unsafe fn create(
         context: &Context,
         pd: &Pd,
         cq: &Cq,
         command: abi::ExCreateWq,
+        single_threaded: bool,
     ) -> Result<Box<Self>> {
         let _numbering = context.numbering();
-        place(|user_handle| {
+        Place::build(|user_handle| {
             let command = abi::ExCreateWq { user_handle, ..command };
             let (driver, queue, completer) = driver::Wq::create(context, pd, &cq.driver, &command)?;
             cq.visit().attach(completer)?;
             let head = ibv_wq { post_recv: Some(receive::post_wq_recv), ..Default::default() };
-            // SAFETY: nothing is promised.
-            let queue = unsafe { Exclusive::new(queue, false) };
+            // SAFETY: the caller's promise.
+            let queue = unsafe { Exclusive::new(queue, single_threaded) };
             Ok(Self { head: head.into(), queue, cq: UsedCq(cq.into()), driver })
         })
+    }
+
+    /// The queue, for a diagnosis.
+    pub(crate) fn visit(&self) -> Visit<'_, ReceiveQueue> {
+        self.queue.visit()
     }
 
     /// Empties it, once the kernel has put it in RESET.
@@ -328,7 +324,7 @@ pub(crate) struct Ah {
 
 impl Ah {
     pub(crate) fn create(context: &Context, pd: &Pd, path: &Path) -> Result<Box<Self>> {
-        place(|_| {
+        Place::build(|_| {
             Ok(Self { head: Default::default(), driver: driver::Ah::new(context, pd, path)? })
         })
     }

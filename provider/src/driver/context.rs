@@ -194,7 +194,8 @@ impl Context {
         Bell { number: number & 0xff_ffff, record: record.clone(), uar: self.uar.clone() }
     }
 
-    pub(super) fn require_connectx(&self, feature: &str) -> Result<()> {
+    /// Refuses a `feature` that Tavor and Arbel lack.
+    pub fn require_connectx(&self, feature: &str) -> Result<()> {
         match self.family() {
             Family::ConnectX => Ok(()),
             _ => Err(Error::unsupported(format_args!("{feature} on {}", self.card.model))),

@@ -1,0 +1,122 @@
+//! What every entry point does: keep panics in, and report failure the way its verb must.
+
+use std::borrow::Cow;
+use std::panic::{self, AssertUnwindSafe};
+use std::ptr;
+
+use libc::c_int;
+
+use crate::check;
+
+/// Why a verb failed. Only `--check` shows more than the errno.
+#[derive(Debug)]
+pub(crate) struct Refusal {
+    pub(crate) errno: c_int,
+    pub(crate) cause: Cow<'static, str>,
+    /// Empty if the cause says it all.
+    pub(crate) fix: &'static str,
+}
+
+pub(crate) type Verb<T> = Result<T, Refusal>;
+
+impl Refusal {
+    pub(crate) fn new(errno: c_int, cause: impl Into<Cow<'static, str>>) -> Self {
+        Self { errno, cause: cause.into(), fix: "" }
+    }
+
+    pub(crate) fn invalid(cause: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(libc::EINVAL, cause)
+    }
+
+    pub(crate) fn out_of_memory() -> Self {
+        Self::new(libc::ENOMEM, "out of memory")
+    }
+
+    /// For what the card cannot do. Programs probe for features by this errno alone.
+    pub(crate) fn unsupported(cause: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(libc::EOPNOTSUPP, cause)
+    }
+}
+
+impl From<gilboa::Error> for Refusal {
+    fn from(error: gilboa::Error) -> Self {
+        Self::new(
+            error.errno(),
+            if check::is_checking() { error.to_string() } else { String::new() },
+        )
+    }
+}
+
+/// Refuses a mask that has a bit outside `known`.
+pub(crate) fn only_known<T: Into<u64>>(what: &str, mask: T, known: T) -> Verb<()> {
+    match mask.into() & !known.into() {
+        0 => Ok(()),
+        bits => {
+            Err(Refusal::unsupported(format!("this card cannot serve bits {bits:#x} of {what}")))
+        }
+    }
+}
+
+/// The struct behind an argument, unless it is null.
+///
+/// # Safety
+/// A pointer that is not null is valid, as the verb's manual page demands.
+pub(crate) unsafe fn argument<'a, T>(name: &str, pointer: *const T) -> Verb<&'a T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_ref() }.ok_or_else(|| Refusal::invalid(format!("{name} is NULL")))
+}
+
+/// Like [`argument`], for a struct that the verb writes to.
+///
+/// # Safety
+/// As for [`argument`], and no other thread uses the struct meanwhile.
+pub(crate) unsafe fn output<'a, T>(name: &str, pointer: *mut T) -> Verb<&'a mut T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_mut() }.ok_or_else(|| Refusal::invalid(format!("{name} is NULL")))
+}
+
+/// The first `length` bytes of an argument, and zeroes for the rest: a program that was built with
+/// an older header passes a shorter struct.
+///
+/// # Safety
+/// A pointer that is not null has that many bytes, and `T` is a C struct.
+pub(crate) unsafe fn prefix<T: Default>(name: &str, pointer: *const T, length: usize) -> Verb<T> {
+    let mut copy = T::default();
+    // SAFETY: the caller's promise.
+    unsafe {
+        argument(name, pointer.cast::<u8>())?;
+        ptr::from_mut(&mut copy).cast::<u8>().copy_from(pointer.cast(), length.min(size_of::<T>()));
+    }
+    Ok(copy)
+}
+
+/// The plugin carries its own standard library, so this leaves the program's hook alone.
+pub(crate) fn silence_panics() {
+    panic::set_hook(Box::new(check::panicked));
+}
+
+/// Runs `body`, and gives `fallback` if it panics.
+pub(crate) fn contain<T>(fallback: T, body: impl FnOnce() -> T) -> T {
+    panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or(fallback)
+}
+
+/// Runs a verb that returns an object, or null with `errno` set.
+pub(crate) fn constructor<T>(verb: &'static str, body: impl FnOnce() -> Verb<*mut T>) -> *mut T {
+    run(verb, body).unwrap_or(ptr::null_mut())
+}
+
+/// Runs a verb that returns 0 or an errno. Programs also read `errno` then, so that is set too.
+pub(crate) fn status(verb: &'static str, body: impl FnOnce() -> Verb<()>) -> c_int {
+    run(verb, body).err().unwrap_or(0)
+}
+
+fn run<T>(verb: &'static str, body: impl FnOnce() -> Verb<T>) -> Result<T, c_int> {
+    let outcome = contain(Err(libc::EIO), || {
+        let call = check::ControlCall::begin(verb);
+        let outcome = body();
+        call.end(outcome.as_ref().err());
+        outcome.map_err(|refusal| refusal.errno)
+    });
+    // SAFETY: the address of this thread's `errno` is always valid.
+    outcome.inspect_err(|errno| unsafe { *libc::__errno_location() = *errno })
+}
