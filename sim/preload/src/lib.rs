@@ -1,1 +1,39 @@
-//! Preloaded library that shows simulated cards to a program.
+//! The library that `gilboa run --sim` preloads into every descendant.
+//!
+//! It stands between the program and libc, and passes whatever concerns the simulated cards to the
+//! fabric: their device files, their part of sysfs, netlink, and each store to their pages.
+//! It holds no model of its own. Code that the fault handler reaches allocates nothing.
+
+#![cfg(any(target_arch = "x86_64", target_arch = "x86"))]
+
+#[macro_use]
+mod interpose;
+
+mod channel;
+mod descriptors;
+mod fault;
+mod files;
+mod interfaces;
+mod netlink;
+mod pages;
+mod paths;
+mod registers;
+mod signals;
+mod system;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+extern "C" fn on_load() {
+    paths::fabric_directory();
+    channel::adopt_process();
+    signals::unblock_faults();
+    // SAFETY: the handler is a function of this library, which is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+}
+
+extern "C" fn in_forked_child() {
+    channel::adopt_process();
+    signals::forget_other_threads();
+}
