@@ -128,14 +128,18 @@ pub fn select_stock() -> Variable {
     drivers_variable(STOCK_PROVIDERS.map(OsString::from))
 }
 
-/// Fails, saying what to do, if `program` is of a CPU type for which no libraries are carried.
-pub fn check_program(program: &OsStr) -> Result<()> {
+/// The file that running `program` would start.
+pub fn locate_program(program: &OsStr) -> Option<PathBuf> {
     let search = env::var_os("PATH").unwrap_or_default();
-    let path = match program.as_bytes().contains(&b'/') {
+    match program.as_bytes().contains(&b'/') {
         true => Some(program.into()),
         false => env::split_paths(&search).map(|at| at.join(program)).find(|path| path.is_file()),
-    };
-    match path.as_deref().and_then(Architecture::of_file) {
+    }
+}
+
+/// Fails, saying what to do, if `program` is of a CPU type for which no libraries are carried.
+pub fn check_program(program: &OsStr) -> Result<()> {
+    match locate_program(program).as_deref().and_then(Architecture::of_file) {
         Some(found) if carries(found) => Ok(()),
         Some(Architecture::I686) if Architecture::NATIVE == Architecture::X86_64 => bail!(
             "{} is a 32-bit program, and this gilboa was built without its 32-bit libraries: \

@@ -30,6 +30,8 @@ struct Cli {
 enum Command {
     /// Run a verbs program with gilboa as its provider, on real or simulated cards
     Run(run::Args),
+    /// Make something go wrong on the simulated cards, from within `gilboa run --sim`
+    Fault(run::FaultArgs),
     /// Print the export lines that make libibverbs pick gilboa
     Env(environment::Args),
     /// List the cards that gilboa can drive
@@ -56,6 +58,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Fault(args) => run::fault(args),
         Command::Env(args) => environment::main(args),
         Command::Devices(args) => devices::main(args),
         Command::Pingpong(args) => pingpong::main(args),

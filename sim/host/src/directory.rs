@@ -19,13 +19,23 @@ pub struct Directory {
 
 impl Directory {
     pub fn create() -> io::Result<Self> {
-        let parent = env::temp_dir().canonicalize().ok().filter(|path| path.as_os_str().len() <= LONGEST_PARENT);
-        let made = tempfile::Builder::new().prefix("gilboa-sim-").tempdir_in(parent.unwrap_or("/tmp".into()))?;
+        let parent = env::temp_dir()
+            .canonicalize()
+            .ok()
+            .filter(|path| path.as_os_str().len() <= LONGEST_PARENT);
+        let made = tempfile::Builder::new()
+            .prefix("gilboa-sim-")
+            .tempdir_in(parent.unwrap_or("/tmp".into()))?;
         // Like sysfs, the tree stays readable for a program that drops its privileges.
         fs::set_permissions(made.path(), Permissions::from_mode(0o755))?;
         let path = made.keep();
         let mut janitor = Command::new("/bin/sh");
-        janitor.args(["-c", JANITOR]).arg(&path).env_clear().env("PATH", "/usr/bin:/bin").current_dir("/");
+        janitor
+            .args(["-c", JANITOR])
+            .arg(&path)
+            .env_clear()
+            .env("PATH", "/usr/bin:/bin")
+            .current_dir("/");
         janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
         // Without a shell, only a run that is killed leaves the directory behind.
         Ok(Self { path, janitor: janitor.spawn().ok() })

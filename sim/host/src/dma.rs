@@ -6,7 +6,8 @@ use std::{io, process, ptr};
 use gilboa_sim_engine::{Host, Space, Unreachable};
 use libc::{c_ulong, iovec, pid_t};
 
-type Transfer = unsafe extern "C" fn(pid_t, *const iovec, c_ulong, *const iovec, c_ulong, c_ulong) -> isize;
+type Transfer =
+    unsafe extern "C" fn(pid_t, *const iovec, c_ulong, *const iovec, c_ulong, c_ulong) -> isize;
 
 /// The machine that the fabric runs on.
 pub struct Machine {
@@ -28,7 +29,11 @@ impl Host for Machine {
 }
 
 fn unreachable(error: io::Error) -> Unreachable {
-    if error.raw_os_error() == Some(libc::EFAULT) { Unreachable::Unmapped } else { Unreachable::Gone }
+    if error.raw_os_error() == Some(libc::EFAULT) {
+        Unreachable::Unmapped
+    } else {
+        Unreachable::Gone
+    }
 }
 
 pub fn read(process: u32, parts: &mut [(u64, &mut [u8])]) -> io::Result<()> {
@@ -38,14 +43,19 @@ pub fn read(process: u32, parts: &mut [(u64, &mut [u8])]) -> io::Result<()> {
 }
 
 pub fn write(process: u32, parts: &[(u64, &[u8])]) -> io::Result<()> {
-    let parts = parts.iter().map(|(address, data)| (*address, data.as_ptr().cast_mut(), data.len()));
+    let parts =
+        parts.iter().map(|(address, data)| (*address, data.as_ptr().cast_mut(), data.len()));
     // SAFETY: each local range is a slice, and is only read.
     unsafe { transfer(libc::process_vm_writev, process, parts) }
 }
 
 /// # Safety
 /// Each part's pointer and length are good for what `call` does with local memory.
-unsafe fn transfer(call: Transfer, process: u32, parts: impl Iterator<Item = (u64, *mut u8, usize)>) -> io::Result<()> {
+unsafe fn transfer(
+    call: Transfer,
+    process: u32,
+    parts: impl Iterator<Item = (u64, *mut u8, usize)>,
+) -> io::Result<()> {
     let fault = || io::Error::from_raw_os_error(libc::EFAULT);
     let (mut local, mut remote, mut total) = (Vec::new(), Vec::new(), 0);
     for (address, data, iov_len) in parts {

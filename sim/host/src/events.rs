@@ -29,25 +29,43 @@ struct Pending {
 
 impl Kernel {
     /// Gives the caller a new event file, and returns its id and descriptor.
-    pub(crate) fn open_event_file(&mut self, owner: u64, is_channel: bool, caller: &mut dyn Caller) -> Result<(u64, u32)> {
+    pub(crate) fn open_event_file(
+        &mut self,
+        owner: u64,
+        is_channel: bool,
+        caller: &mut dyn Caller,
+    ) -> Result<(u64, u32)> {
         let (file, descriptor) = self.install(FileKind::Events, 0, caller)?;
-        self.event_files.insert(file, EventFile { owner, is_channel, is_closed: false, queue: VecDeque::new() });
+        self.event_files.insert(
+            file,
+            EventFile { owner, is_channel, is_closed: false, queue: VecDeque::new() },
+        );
         Ok((file, descriptor))
     }
 
-    pub(crate) fn read_event(&mut self, file: u64, address: u64, length: u64, caller: &mut dyn Caller) -> Result<Option<u64>> {
+    pub(crate) fn read_event(
+        &mut self,
+        file: u64,
+        address: u64,
+        length: u64,
+        caller: &mut dyn Caller,
+    ) -> Result<Option<u64>> {
         let events = self.event_files.get_mut(&file).ok_or(EINVAL)?;
         require(!events.is_closed, EIO)?;
         let (owner, is_channel) = (events.owner, events.is_channel);
-        let size = if is_channel { size_of::<CompEventDesc>() } else { size_of::<AsyncEventDesc>() };
+        let size =
+            if is_channel { size_of::<CompEventDesc>() } else { size_of::<AsyncEventDesc>() };
         require(events.queue.is_empty() || length >= size as u64, EINVAL)?;
         let pending = events.queue.pop_front();
         if events.queue.is_empty() {
             self.set_unreadable(file, caller);
         }
         let Some(Pending { event, handle }) = pending else { return Ok(None) };
-        if let Some(object) = handle.and_then(|handle| self.contexts.get_mut(&owner)?.objects.get_mut(handle)) {
-            let count = if is_channel { &mut object.completion_events } else { &mut object.async_events };
+        if let Some(object) =
+            handle.and_then(|handle| self.contexts.get_mut(&owner)?.objects.get_mut(handle))
+        {
+            let count =
+                if is_channel { &mut object.completion_events } else { &mut object.async_events };
             *count = count.wrapping_add(1);
         }
         caller.write(address, &event.as_bytes()[..size])?;
@@ -56,7 +74,10 @@ impl Kernel {
 
     /// Takes back the events of an object that is being destroyed.
     pub(crate) fn withdraw_events(&mut self, file: u64, handle: u32, caller: &mut dyn Caller) {
-        let Some(events) = self.event_files.get_mut(&file).filter(|events| !events.is_closed) else { return };
+        let Some(events) = self.event_files.get_mut(&file).filter(|events| !events.is_closed)
+        else {
+            return;
+        };
         events.queue.retain(|pending| pending.handle != Some(handle));
         if events.queue.is_empty() {
             self.set_unreadable(file, caller);
@@ -65,7 +86,10 @@ impl Kernel {
 
     /// Wakes the readers of the completion channels of `owner` with EIO.
     pub(crate) fn close_channels(&mut self, owner: u64) {
-        let channels = self.event_files.iter_mut().filter(|(_, events)| events.owner == owner && events.is_channel);
+        let channels = self
+            .event_files
+            .iter_mut()
+            .filter(|(_, events)| events.owner == owner && events.is_channel);
         let closed: Vec<u64> = channels
             .map(|(&file, events)| {
                 events.is_closed = true;
@@ -77,15 +101,22 @@ impl Kernel {
 
     fn post(&mut self, file: u64, element: u64, event_type: u32, handle: Option<u32>) {
         if let Some(events) = self.event_files.get_mut(&file) {
-            events.queue.push_back(Pending { event: AsyncEventDesc { element, event_type, reserved: 0 }, handle });
+            events.queue.push_back(Pending {
+                event: AsyncEventDesc { element, event_type, reserved: 0 },
+                handle,
+            });
             self.set_readable(file);
         }
     }
 
     /// Tells each object that stands for `queue`: of a completion if `event` is `None`.
     fn post_to_holders(&mut self, card: usize, queue: Queue, event: Option<u32>) {
-        for Holder { file, handle } in self.devices[card].holders.get(&queue).cloned().unwrap_or_default() {
-            let Some(object) = self.contexts.get_mut(&file).and_then(|context| context.objects.get_mut(handle)) else {
+        for Holder { file, handle } in
+            self.devices[card].holders.get(&queue).cloned().unwrap_or_default()
+        {
+            let Some(object) =
+                self.contexts.get_mut(&file).and_then(|context| context.objects.get_mut(handle))
+            else {
                 continue;
             };
             let element = object.user_handle;
@@ -109,7 +140,9 @@ impl Kernel {
             AsyncEvent::SqDrained(qp) => (Queue::Qp(qp), event_type::SQ_DRAINED),
             AsyncEvent::LastWqeReached(qp) => (Queue::Qp(qp), event_type::QP_LAST_WQE_REACHED),
             AsyncEvent::SrqLimit(srq) => (Queue::Srq(srq), event_type::SRQ_LIMIT_REACHED),
-            AsyncEvent::PortActive(port) => return self.broadcast(card, port, event_type::PORT_ACTIVE),
+            AsyncEvent::PortActive(port) => {
+                return self.broadcast(card, port, event_type::PORT_ACTIVE);
+            }
             AsyncEvent::PortError(port) => return self.broadcast(card, port, event_type::PORT_ERR),
             AsyncEvent::DeviceFatal => return self.broadcast(card, 0, event_type::DEVICE_FATAL),
         };
@@ -118,7 +151,10 @@ impl Kernel {
 
     /// Tells everyone who has the card open.
     pub(crate) fn broadcast(&mut self, card: usize, port: u8, event: u32) {
-        let listeners = self.contexts.values().filter(|context| context.card == card && !context.is_disassociated);
+        let listeners = self
+            .contexts
+            .values()
+            .filter(|context| context.card == card && !context.is_disassociated);
         for file in listeners.filter_map(|context| context.async_file).collect::<Vec<_>>() {
             self.post(file, port.into(), event, None);
         }

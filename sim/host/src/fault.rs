@@ -33,21 +33,28 @@ impl FromStr for Fault {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        parse(&text.trim().to_ascii_lowercase()).ok_or_else(|| format!("{text:?} is no fault: write {FORMS}"))
+        parse(&text.trim().to_ascii_lowercase())
+            .ok_or_else(|| format!("{text:?} is no fault: write {FORMS}"))
     }
 }
 
 fn parse(text: &str) -> Option<Fault> {
     let (text, delay) = text.split_once('@').unwrap_or((text, "0"));
     let (name, value) = text.split_once('=')?;
-    let (first, second) = value.split_once(':').map_or((value, None), |(first, second)| (first, Some(second)));
+    let (first, second) =
+        value.split_once(':').map_or((value, None), |(first, second)| (first, Some(second)));
     let device = first.to_owned();
     let kind = match (name, second) {
-        ("link-down" | "link-up", Some(port)) => Kind::Link { device, port: port.parse().ok()?, up: name == "link-up" },
-        ("loss", seed) => Kind::Loss { one_in: first.parse().ok()?, seed: seed.unwrap_or("1").parse().ok()? },
-        ("fail-command", errno) => {
-            Kind::FailCommand { nth: first.parse().ok()?, errno: errno.map_or(Some(ENOMEM), Errno::named)? }
+        ("link-down" | "link-up", Some(port)) => {
+            Kind::Link { device, port: port.parse().ok()?, up: name == "link-up" }
         }
+        ("loss", seed) => {
+            Kind::Loss { one_in: first.parse().ok()?, seed: seed.unwrap_or("1").parse().ok()? }
+        }
+        ("fail-command", errno) => Kind::FailCommand {
+            nth: first.parse().ok()?,
+            errno: errno.map_or(Some(ENOMEM), Errno::named)?,
+        },
         ("fatal", None) => Kind::Fatal { device },
         ("remove", None) => Kind::Remove { device },
         _ => return None,
@@ -100,7 +107,9 @@ impl Kernel {
         let action = match fault.kind {
             Kind::Link { ref device, port, up } => {
                 let card = card(device)?;
-                self.fabric.port(card, port).ok_or_else(|| format!("{device} has no port {port}"))?;
+                self.fabric
+                    .port(card, port)
+                    .ok_or_else(|| format!("{device} has no port {port}"))?;
                 Action::Card(engine::Fault::Link { card, port, up })
             }
             Kind::Loss { one_in, seed } => Action::Card(engine::Fault::Loss { one_in, seed }),
@@ -119,7 +128,8 @@ impl Kernel {
 
     /// Sets off one fault whose time has come, and tells whether there was one.
     pub(crate) fn trigger_due_fault(&mut self) -> bool {
-        let Some(index) = self.faults.waiting.iter().position(|&(due, _)| due <= self.messages()) else {
+        let Some(index) = self.faults.waiting.iter().position(|&(due, _)| due <= self.messages())
+        else {
             return false;
         };
         match self.faults.waiting.remove(index).1 {
@@ -163,12 +173,23 @@ mod tests {
         let link = Kind::Link { device: "mlx4_0".into(), port: 2, up: false };
         assert_eq!(" Link-Down=mlx4_0:2@7\r\n".parse(), Ok(Fault { kind: link, delay: 7 }));
         assert_eq!(parse("loss=10").unwrap().kind, Kind::Loss { one_in: 10, seed: 1 });
-        assert_eq!(parse("fail-command=3:eio").unwrap().kind, Kind::FailCommand { nth: 3, errno: EIO });
+        assert_eq!(
+            parse("fail-command=3:eio").unwrap().kind,
+            Kind::FailCommand { nth: 3, errno: EIO }
+        );
     }
 
     #[test]
     fn names_the_forms_when_it_refuses() {
-        for text in ["", "fatal", "link-up=mlx4_0", "loss=-1", "remove=mlx4_0:1", "fail-command=1:E", "loss=1@"] {
+        for text in [
+            "",
+            "fatal",
+            "link-up=mlx4_0",
+            "loss=-1",
+            "remove=mlx4_0:1",
+            "fail-command=1:E",
+            "loss=1@",
+        ] {
             assert!(text.parse::<Fault>().unwrap_err().contains("link-down=DEVICE:PORT"), "{text}");
         }
     }

@@ -90,15 +90,21 @@ impl Kernel {
     fn dispatch(&mut self, call: Call, caller: &mut dyn Caller) -> Progress {
         let result = match call {
             Call::Open { user, name, .. } => self.open(&name, user, caller),
-            Call::Read { file, address, length } => return self.read_event(file, address, length, caller),
+            Call::Read { file, address, length } => {
+                return self.read_event(file, address, length, caller);
+            }
             Call::Write { file, address, length, user } => {
-                self.in_session(file, caller, EINVAL, |session| session.write(address, length, user))
+                self.in_session(file, caller, EINVAL, |session| {
+                    session.write(address, length, user)
+                })
             }
             Call::Ioctl { file, request, argument } => {
                 self.in_session(file, caller, ENOTTY, |session| session.ioctl(request, argument))
             }
             Call::Map { file, offset, length, protection } => {
-                self.in_session(file, caller, ENODEV, |session| session.map(offset, length, protection))
+                self.in_session(file, caller, ENODEV, |session| {
+                    session.map(offset, length, protection)
+                })
             }
             Call::Closed { file } => {
                 self.release_if_closed(file, caller);
@@ -110,12 +116,15 @@ impl Kernel {
             Call::Clock { .. } => Ok(self.fabric.clock()),
             Call::Store { address, bytes } => self.store(address, &bytes, caller),
             Call::Netlink { protocol, port, request, length, reply } => {
-                let request = caller.read_bytes(request, length.min(Call::NETLINK_REPLY as u64) as usize)?;
+                let request =
+                    caller.read_bytes(request, length.min(Call::NETLINK_REPLY as u64) as usize)?;
                 let bytes = self.answer_netlink(protocol as i32, port as u32, &request);
                 require(bytes.len() <= Call::NETLINK_REPLY, ENOMEM)?;
                 caller.write(reply, &bytes).map(|()| bytes.len() as u64)
             }
-            Call::Returned { .. } | Call::Fault { .. } | Call::Report {} | Call::Rings {} => Err(EINVAL),
+            Call::Returned { .. } | Call::Fault { .. } | Call::Report {} | Call::Rings {} => {
+                Err(EINVAL)
+            }
         };
         result.map(Some)
     }
@@ -135,12 +144,18 @@ impl Kernel {
     }
 
     /// Gives the caller a new file, and returns its id and descriptor.
-    pub(crate) fn install(&mut self, kind: FileKind, device: u64, caller: &mut dyn Caller) -> Result<(u64, u32)> {
+    pub(crate) fn install(
+        &mut self,
+        kind: FileKind,
+        device: u64,
+        caller: &mut dyn Caller,
+    ) -> Result<(u64, u32)> {
         let (stream, theirs) = UnixStream::pair().map_err(|_| EMFILE)?;
         let theirs = File::from(OwnedFd::from(theirs));
         let file = theirs.metadata().map_err(|_| EIO)?.ino();
         stream.set_nonblocking(true).map_err(|_| EIO)?;
-        let (descriptor, _) = caller.ask(Answer::Install { kind: kind as u64, device }, Some(theirs.as_fd()))?;
+        let (descriptor, _) =
+            caller.ask(Answer::Install { kind: kind as u64, device }, Some(theirs.as_fd()))?;
         self.sockets.insert(file, Socket { stream, is_readable: false });
         self.opened.push(file);
         Ok((file, descriptor as u32))
@@ -162,7 +177,8 @@ impl Kernel {
 
     /// Releases a file if no process holds it any more.
     pub(crate) fn release_if_closed(&mut self, file: u64, caller: &mut dyn Caller) {
-        if self.sockets.get(&file).is_some_and(|socket| crate::server::has_hung_up(&socket.stream)) {
+        if self.sockets.get(&file).is_some_and(|socket| crate::server::has_hung_up(&socket.stream))
+        {
             self.release(file, caller);
         }
     }
@@ -195,8 +211,7 @@ impl Kernel {
                     Event::Async { card, event } => self.post_async_event(card, event),
                     // A passive card's rings are full of what it never took.
                     Event::Breach(_) if self.options.passive => {}
-                    Event::Breach(breach) => self.journal.note_breach(&breach),
-                    Event::Finding(finding) => self.journal.note_finding(&finding),
+                    Event::Breach(_) | Event::Finding(_) => self.journal.note(&event),
                 }
             }
             if !self.trigger_due_fault() {

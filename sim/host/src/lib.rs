@@ -27,7 +27,7 @@ pub use errno::Errno;
 pub use fault::Fault;
 use gilboa_sim_engine::Config;
 pub use kernel::Kernel;
-pub use report::Report;
+pub use report::{Journal, Report};
 pub use server::Simulator;
 
 /// What to simulate, and how the kernel treats its callers.

@@ -104,7 +104,8 @@ impl Kernel {
         let message = |kind: u16, Body(body): Body| {
             let flags = if is_dump && kind != NLMSG_ERROR as u16 { NLM_F_MULTI as u16 } else { 0 };
             let length = (size_of::<Header>() + body.len()) as u32;
-            [Header { length, kind, flags, sequence: header.sequence, port }.as_bytes(), &body].concat()
+            [Header { length, kind, flags, sequence: header.sequence, port }.as_bytes(), &body]
+                .concat()
         };
         if protocol != libc::NETLINK_RDMA {
             // Each RTM_NEW value is two below its RTM_GET.
@@ -114,9 +115,17 @@ impl Kernel {
         match self.describe_devices(header.kind, is_dump, body) {
             Ok(bodies) => {
                 let end = is_dump.then(|| message(NLMSG_DONE as u16, Body::starting(&[&[0; 4]])));
-                bodies.into_iter().map(|body| message(header.kind, body)).chain(end).flatten().collect()
+                bodies
+                    .into_iter()
+                    .map(|body| message(header.kind, body))
+                    .chain(end)
+                    .flatten()
+                    .collect()
             }
-            Err(Errno(errno)) => message(NLMSG_ERROR as u16, Body::starting(&[(-errno).as_bytes(), header.as_bytes()])),
+            Err(Errno(errno)) => message(
+                NLMSG_ERROR as u16,
+                Body::starting(&[(-errno).as_bytes(), header.as_bytes()]),
+            ),
         }
     }
 
@@ -124,7 +133,9 @@ impl Kernel {
         let index = number(attributes, nldev::DEV_INDEX);
         let named = self.present_cards().find(|&card| Some(card as u32) == index).ok_or(EINVAL);
         match kind {
-            nldev::GET if is_dump => Ok(self.present_cards().map(|card| self.describe_device(card)).collect()),
+            nldev::GET if is_dump => {
+                Ok(self.present_cards().map(|card| self.describe_device(card)).collect())
+            }
             nldev::GET => Ok(vec![self.describe_device(named?)]),
             nldev::SYS_GET => Ok(vec![Body::default().with(nldev::COPY_ON_FORK, &1u8)]),
             nldev::GET_CHARDEV => {
@@ -158,22 +169,29 @@ impl Kernel {
         let interfaces = self.interfaces();
         let wanted = *body.first()?;
         let is_wanted = |address: &&Ipv6Addr| wanted == 0 || native(**address).0 == wanted;
-        let addresses = interfaces.iter().flat_map(|owner| owner.addresses.iter().filter(is_wanted).map(move |&address| (owner, address)));
+        let addresses = interfaces.iter().flat_map(|owner| {
+            owner.addresses.iter().filter(is_wanted).map(move |&address| (owner, address))
+        });
         Some(match (kind, is_dump) {
             (libc::RTM_GETLINK, true) => interfaces.iter().map(describe_link).collect(),
             (libc::RTM_GETLINK, false) => {
                 let index = u32::read_from_bytes(body.get(4..8)?).ok()?;
                 vec![describe_link(interfaces.iter().find(|interface| interface.index == index)?)]
             }
-            (libc::RTM_GETADDR, true) => addresses.map(|(owner, address)| describe_address(owner, address)).collect(),
+            (libc::RTM_GETADDR, true) => {
+                addresses.map(|(owner, address)| describe_address(owner, address)).collect()
+            }
             (libc::RTM_GETNEIGH, true) => {
                 let seen_from = |(owner, address): (&Interface, Ipv6Addr)| {
                     let near = interfaces.iter().filter(|interface| interface.reaches(address));
-                    near.map(|interface| describe_neighbour(interface, address, owner)).collect::<Vec<_>>()
+                    near.map(|interface| describe_neighbour(interface, address, owner))
+                        .collect::<Vec<_>>()
                 };
                 addresses.flat_map(seen_from).collect()
             }
-            (libc::RTM_GETROUTE, false) => vec![describe_route(&interfaces, body.get(ROUTE_HEADER..)?)?],
+            (libc::RTM_GETROUTE, false) => {
+                vec![describe_route(&interfaces, body.get(ROUTE_HEADER..)?)?]
+            }
             _ => return None,
         })
     }
@@ -182,20 +200,26 @@ impl Kernel {
 fn describe_link(interface: &Interface) -> Body {
     let carrier = if interface.is_up { libc::IFF_RUNNING | libc::IFF_LOWER_UP } else { 0 };
     let flags = (libc::IFF_UP | libc::IFF_BROADCAST | libc::IFF_MULTICAST | carrier) as u32;
-    let body = Body::starting(&[[0, libc::ARPHRD_ETHER].as_bytes(), [interface.index, flags, 0].as_bytes()])
-        .with_text(libc::IFLA_IFNAME, &interface.name)
-        .with(libc::IFLA_ADDRESS, &interface.mac)
-        .with(libc::IFLA_MTU, &crate::sysfs::ETHERNET_MTU)
-        .with(libc::IFLA_TXQLEN, &1000u32);
+    let body = Body::starting(&[
+        [0, libc::ARPHRD_ETHER].as_bytes(),
+        [interface.index, flags, 0].as_bytes(),
+    ])
+    .with_text(libc::IFLA_IFNAME, &interface.name)
+    .with(libc::IFLA_ADDRESS, &interface.mac)
+    .with(libc::IFLA_MTU, &crate::sysfs::ETHERNET_MTU)
+    .with(libc::IFLA_TXQLEN, &1000u32);
     let Some((id, under)) = interface.vlan else { return body };
     let data = Body::default().with(IFLA_VLAN_ID, &id);
-    let info = Body::default().with_text(libc::IFLA_INFO_KIND, "vlan").with(libc::IFLA_INFO_DATA, &data.0[..]);
+    let info = Body::default()
+        .with_text(libc::IFLA_INFO_KIND, "vlan")
+        .with(libc::IFLA_INFO_DATA, &data.0[..]);
     body.with(libc::IFLA_LINK, &under).with(libc::IFLA_LINKINFO, &info.0[..])
 }
 
 fn describe_address(owner: &Interface, address: Ipv6Addr) -> Body {
     let (family, bytes) = native(address);
-    let (prefix, scope) = if bytes.len() == 4 { (24, libc::RT_SCOPE_UNIVERSE) } else { (64, libc::RT_SCOPE_LINK) };
+    let (prefix, scope) =
+        if bytes.len() == 4 { (24, libc::RT_SCOPE_UNIVERSE) } else { (64, libc::RT_SCOPE_LINK) };
     Body::starting(&[&[family, prefix, libc::IFA_F_PERMANENT as u8, scope], owner.index.as_bytes()])
         .with(libc::IFA_ADDRESS, &bytes[..])
         .with(libc::IFA_LOCAL, &bytes[..])
@@ -204,9 +228,14 @@ fn describe_address(owner: &Interface, address: Ipv6Addr) -> Body {
 fn describe_neighbour(interface: &Interface, address: Ipv6Addr, owner: &Interface) -> Body {
     let (family, bytes) = native(address);
     let state = libc::NUD_REACHABLE;
-    Body::starting(&[&[family, 0, 0, 0], interface.index.as_bytes(), state.as_bytes(), &[0, libc::RTN_UNICAST]])
-        .with(libc::NDA_DST, &bytes[..])
-        .with(libc::NDA_LLADDR, &owner.mac)
+    Body::starting(&[
+        &[family, 0, 0, 0],
+        interface.index.as_bytes(),
+        state.as_bytes(),
+        &[0, libc::RTN_UNICAST],
+    ])
+    .with(libc::NDA_DST, &bytes[..])
+    .with(libc::NDA_LLADDR, &owner.mac)
 }
 
 /// The route to a destination, if the request names one of our interfaces to leave by.
@@ -216,8 +245,15 @@ fn describe_route(interfaces: &[Interface], attributes: &[u8]) -> Option<Body> {
     let destination = attribute(attributes, libc::RTA_DST)?;
     let family = if destination.len() == 4 { AF_INET } else { AF_INET6 } as u8;
     let bits = (8 * destination.len()) as u8;
-    let header = [family, bits, 0, 0, libc::RT_TABLE_MAIN, 0, libc::RT_SCOPE_UNIVERSE, libc::RTN_UNICAST];
-    let body = Body::starting(&[&header, &[0; 4]]).with(libc::RTA_DST, destination).with(libc::RTA_OIF, &index);
+    let header =
+        [family, bits, 0, 0, libc::RT_TABLE_MAIN, 0, libc::RT_SCOPE_UNIVERSE, libc::RTN_UNICAST];
+    let body = Body::starting(&[&header, &[0; 4]])
+        .with(libc::RTA_DST, destination)
+        .with(libc::RTA_OIF, &index);
     let source = interface.addresses.iter().map(|&own| native(own)).find(|own| own.0 == family);
-    Some(source.into_iter().fold(body, |body, (_, source)| body.with(libc::RTA_PREFSRC, &source[..])))
+    Some(
+        source
+            .into_iter()
+            .fold(body, |body, (_, source)| body.with(libc::RTA_PREFSRC, &source[..])),
+    )
 }

@@ -28,22 +28,34 @@ impl Interface {
     /// Whether `address` is in one of its networks: a /24 for IPv4, a /64 for IPv6.
     pub fn reaches(&self, address: Ipv6Addr) -> bool {
         let host_bits = if address.to_ipv4_mapped().is_some() { 8 } else { 64 };
-        self.addresses.iter().any(|own| own.to_bits() >> host_bits == address.to_bits() >> host_bits)
+        self.addresses
+            .iter()
+            .any(|own| own.to_bits() >> host_bits == address.to_bits() >> host_bits)
     }
 
     pub fn to_wire(&self) -> gilboa_sim_wire::Interface {
         let mut name = [0; 16];
         name[..self.name.len()].copy_from_slice(self.name.as_bytes());
-        let ipv4 = self.addresses.iter().find_map(Ipv6Addr::to_ipv4_mapped).map_or([0; 4], |address| address.octets());
+        let ipv4 = self
+            .addresses
+            .iter()
+            .find_map(Ipv6Addr::to_ipv4_mapped)
+            .map_or([0; 4], |address| address.octets());
         let ipv6 = self.addresses.iter().find(|address| address.is_unicast_link_local());
-        gilboa_sim_wire::Interface { index: self.index, name, ipv4, ipv6: ipv6.map_or([0; 16], Ipv6Addr::octets) }
+        gilboa_sim_wire::Interface {
+            index: self.index,
+            name,
+            ipv4,
+            ipv6: ipv6.map_or([0; 16], Ipv6Addr::octets),
+        }
     }
 }
 
 impl Kernel {
     /// Every interface; none on InfiniBand.
     pub(crate) fn interfaces(&self) -> Vec<Interface> {
-        let ports = (0..CARDS).flat_map(|card| (1..=self.profile.ports).map(move |port| (card, port)));
+        let ports =
+            (0..CARDS).flat_map(|card| (1..=self.profile.ports).map(move |port| (card, port)));
         let mut interfaces = Vec::new();
         for (serial, (card, number)) in ports.enumerate().filter(|_| self.profile.ethernet) {
             let Some(port) = self.fabric.port(card, number) else { continue };
@@ -54,7 +66,8 @@ impl Kernel {
                 let entries = port.gids.iter().filter(|entry| entry.vlan == vlan);
                 interfaces.push(Interface {
                     index: FIRST_INDEX + interfaces.len() as u32,
-                    name: vlan.map_or(format!("simeth{serial}"), |id| format!("simeth{serial}.{id}")),
+                    name: vlan
+                        .map_or(format!("simeth{serial}"), |id| format!("simeth{serial}.{id}")),
                     card,
                     port: number,
                     is_up: port.active,
@@ -70,7 +83,9 @@ impl Kernel {
     /// The interface that has this entry of a port's GID table.
     pub(crate) fn interface_of(&self, card: usize, port: u8, gid: Gid) -> Option<Interface> {
         let owns = |interface: &Interface| interface.addresses.contains(&gid.into());
-        self.interfaces().into_iter().find(|interface| (interface.card, interface.port) == (card, port) && owns(interface))
+        self.interfaces()
+            .into_iter()
+            .find(|interface| (interface.card, interface.port) == (card, port) && owns(interface))
     }
 
     /// The Ethernet address of `destination`, as ARP or neighbour discovery would find it.
@@ -83,7 +98,8 @@ impl Kernel {
             None if address.is_unicast_link_local() => Ok([a ^ 2, b, c, e, f, g]),
             _ if !source.reaches(address) => Err(ENETUNREACH),
             _ => {
-                let owner = self.interfaces().into_iter().find(|other| other.addresses.contains(&address));
+                let owner =
+                    self.interfaces().into_iter().find(|other| other.addresses.contains(&address));
                 owner.map(|owner| owner.mac).ok_or(ETIMEDOUT)
             }
         }

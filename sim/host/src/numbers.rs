@@ -45,7 +45,9 @@ impl Numbers {
     pub fn take_run(&self, count: u32, suits: impl Fn(u32) -> bool) -> Result<Lease> {
         let mut state = self.state();
         let Range { start, end } = state.range;
-        let is_free = |first: u32| first + count <= end && (first..first + count).all(|n| !state.taken.contains(&n));
+        let is_free = |first: u32| {
+            first + count <= end && (first..first + count).all(|n| !state.taken.contains(&n))
+        };
         let mut candidates = (state.next..end).chain(start..state.next);
         let first = candidates.find(|&first| suits(first) && is_free(first)).ok_or(ENOMEM)?;
         state.next = first + count;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fs;
 use std::io::{self, Write};
 
-use gilboa_sim_engine::{Breach, CARDS, Counters, Fabric, Finding, Place};
+use gilboa_sim_engine::{CARDS, Counters, Event, Family, Place};
 use serde::Serialize;
 
 use crate::kernel::Kernel;
@@ -69,16 +69,6 @@ pub struct CommandRecord {
 }
 
 impl Report {
-    /// The cards' names and counters alone, for a front end whose kernel is a real one.
-    pub fn of_cards(fabric: &Fabric) -> Self {
-        let card = |card| CardReport {
-            name: fabric.profile().family.device_name(card),
-            counters: fabric.counters(card),
-            objects: BTreeMap::new(),
-        };
-        Self { cards: (0..CARDS).map(card).collect(), ..Self::default() }
-    }
-
     /// How many times software broke a rule of the cards.
     pub fn breach_count(&self) -> u64 {
         self.breaches.iter().map(|message| message.count).sum()
@@ -86,7 +76,8 @@ impl Report {
 
     /// The first line of each message that came more than once, with how often.
     pub fn repeats(&self) -> impl Iterator<Item = (&str, u64)> {
-        let shown = [&self.breaches, &self.findings].map(|messages| messages.iter().take(MESSAGES_SHOWN));
+        let shown =
+            [&self.breaches, &self.findings].map(|messages| messages.iter().take(MESSAGES_SHOWN));
         let repeated = shown.into_iter().flatten().filter(|message| message.count > 1);
         repeated.map(|message| (message.text.lines().next().unwrap_or_default(), message.count))
     }
@@ -106,17 +97,35 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn note_breach(&mut self, breach: &Breach) {
-        let key = format!("breach {:?}", (breach.card, breach.queue, breach.rule));
-        note(&mut self.report.breaches, &mut self.seen, key, breach);
+    /// Prints a breach or a finding, unless it repeats an earlier one, and counts it.
+    pub fn note(&mut self, event: &Event) {
+        match event {
+            Event::Breach(breach) => {
+                let key = format!("breach {:?}", (breach.card, breach.queue, breach.rule));
+                note(&mut self.report.breaches, &mut self.seen, key, breach);
+            }
+            Event::Finding(finding) => {
+                let key = format!("finding {:?}", (finding.card, finding.queue, finding.kind));
+                note(&mut self.report.findings, &mut self.seen, key, finding);
+            }
+            Event::Completion { .. } | Event::Async { .. } => {}
+        }
     }
 
-    pub fn note_finding(&mut self, finding: &Finding) {
-        let key = format!("finding {:?}", (finding.card, finding.queue, finding.kind));
-        note(&mut self.report.findings, &mut self.seen, key, finding);
+    /// The report so far, for cards with these counters.
+    pub fn report(&self, family: Family, counters: [Counters; CARDS]) -> Report {
+        let card = |(card, counters)| CardReport {
+            name: family.device_name(card),
+            counters,
+            objects: BTreeMap::new(),
+        };
+        Report {
+            cards: counters.into_iter().enumerate().map(card).collect(),
+            ..self.report.clone()
+        }
     }
 
-    pub fn note_command(&mut self, command: CommandRecord) {
+    pub(crate) fn note_command(&mut self, command: CommandRecord) {
         if self.report.commands.len() == COMMANDS_KEPT {
             self.report.commands.pop_front();
         }
@@ -124,14 +133,20 @@ impl Journal {
     }
 
     /// Notes that the instruction at `code` rang a context's first doorbell.
-    pub fn note_provider(&mut self, code: Place) {
+    pub(crate) fn note_provider(&mut self, code: Place) {
         let maps = fs::read_to_string(format!("/proc/{}/maps", code.space.0)).unwrap_or_default();
-        let library = maps.lines().find_map(|line| file_mapped_at(line, code.address)).unwrap_or("unknown");
+        let library =
+            maps.lines().find_map(|line| file_mapped_at(line, code.address)).unwrap_or("unknown");
         *self.report.providers.entry(library.to_owned()).or_default() += 1;
     }
 }
 
-fn note(messages: &mut Vec<Message>, seen: &mut HashMap<String, usize>, key: String, text: &dyn ToString) {
+fn note(
+    messages: &mut Vec<Message>,
+    seen: &mut HashMap<String, usize>,
+    key: String,
+    text: &dyn ToString,
+) {
     let index = *seen.entry(key).or_insert(messages.len());
     if index == messages.len() {
         let text = text.to_string();
@@ -161,15 +176,21 @@ impl Kernel {
     pub(crate) fn report(&mut self) -> Report {
         self.release_closed_files();
         self.settle();
-        let mut cards = Report::of_cards(&self.fabric).cards;
-        let mut count = |card: usize, name| *cards[card].objects.entry(name).or_default() += 1;
+        let mut report = self
+            .journal
+            .report(self.profile.family, std::array::from_fn(|card| self.fabric.counters(card)));
+        let mut count =
+            |card: usize, name| *report.cards[card].objects.entry(name).or_default() += 1;
         for context in self.contexts.values() {
             count(context.card, "context");
             context.objects.iter().for_each(|(_, object)| count(context.card, object.kind.name()));
         }
         for events in self.event_files.values().filter(|events| events.is_channel) {
-            self.contexts.get(&events.owner).into_iter().for_each(|context| count(context.card, "channel"));
+            self.contexts
+                .get(&events.owner)
+                .into_iter()
+                .for_each(|context| count(context.card, "channel"));
         }
-        Report { cards, failed_commands: self.faults.failed_commands, ..self.journal.report.clone() }
+        Report { failed_commands: self.faults.failed_commands, ..report }
     }
 }

@@ -13,13 +13,13 @@ use std::{mem, panic, process, thread};
 use gilboa_sim_wire::{Answer, Call, Frame, SOCKET};
 use zerocopy::{FromZeros, IntoBytes};
 
+use crate::Options;
 use crate::caller::{Caller, Nobody};
 use crate::directory::Directory;
 use crate::dma::{self, Machine};
 use crate::errno::{EFAULT, EIO, Errno, Result};
 use crate::kernel::Kernel;
 use crate::report::{Report, say};
-use crate::Options;
 
 /// Two cabled cards, served to every process that has the preloaded library and names
 /// [`Simulator::directory`] in its environment. The threads that serve them end with this process,
@@ -95,9 +95,11 @@ impl Shared {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(|_| loop {
-            // The thread that panicked is ending the process.
-            thread::park();
+        self.state.lock().unwrap_or_else(|_| {
+            loop {
+                // The thread that panicked is ending the process.
+                thread::park();
+            }
         })
     }
 
@@ -127,8 +129,13 @@ impl Shared {
             state.kernel.fabric.advance();
             state.kernel.settle();
             state.alarm = state.kernel.fabric.next_deadline();
-            let sleep = state.alarm.map_or(Duration::MAX, |alarm| alarm.saturating_sub(self.started.elapsed()));
-            let Ok((woken, _)) = self.deadline_moved.wait_timeout(state, sleep.max(LEAST_SLEEP)) else { return };
+            let sleep = state
+                .alarm
+                .map_or(Duration::MAX, |alarm| alarm.saturating_sub(self.started.elapsed()));
+            let Ok((woken, _)) = self.deadline_moved.wait_timeout(state, sleep.max(LEAST_SLEEP))
+            else {
+                return;
+            };
             state = woken;
         }
     }
@@ -149,7 +156,9 @@ impl Shared {
 
     fn accept(self: &Arc<Self>, listener: &UnixListener) {
         for stream in listener.incoming() {
-            let served = stream.and_then(Client::admit).and_then(|client| self.spawn(|shared| shared.serve(client)));
+            let served = stream
+                .and_then(Client::admit)
+                .and_then(|client| self.spawn(|shared| shared.serve(client)));
             if let Err(error) = served {
                 say(&format!("a program could not join the simulated cards: {error}"));
                 thread::sleep(Duration::from_millis(100));
@@ -181,11 +190,14 @@ impl Shared {
         Some(match call {
             Call::Fault { text } => {
                 let fault = String::from_utf8_lossy(&text).parse();
-                let outcome = fault.and_then(|fault| self.with_kernel(|kernel| kernel.inject(&fault)));
+                let outcome =
+                    fault.and_then(|fault| self.with_kernel(|kernel| kernel.inject(&fault)));
                 outcome.err().unwrap_or_default().into_bytes()
             }
             Call::Report {} => self.with_kernel(Kernel::report).to_json().into_bytes(),
-            Call::Rings {} => self.with_kernel(|kernel| kernel.rings_of(process)).as_bytes().to_vec(),
+            Call::Rings {} => {
+                self.with_kernel(|kernel| kernel.rings_of(process)).as_bytes().to_vec()
+            }
             _ => return None,
         })
     }
@@ -213,11 +225,20 @@ impl Client {
         // SAFETY: the structure comes with its size.
         let user = unsafe {
             let place = (&raw mut peer).cast();
-            libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut size);
+            libc::getsockopt(
+                stream.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                place,
+                &mut size,
+            );
             libc::geteuid()
         };
         if peer.uid != user {
-            return Err(io::Error::other(format!("it runs as user {}, and they belong to user {user}", peer.uid)));
+            return Err(io::Error::other(format!(
+                "it runs as user {}, and they belong to user {user}",
+                peer.uid
+            )));
         }
         Ok(Self { stream, process: peer.pid as u32, memory: None })
     }
@@ -245,15 +266,18 @@ impl Client {
         }
         let mut frame = answer.encode();
         let Some(attached) = attached else { return self.stream.write_all(frame.as_bytes()) };
-        let mut part = libc::iovec { iov_base: (&raw mut frame).cast(), iov_len: size_of::<Frame>() };
+        let mut part =
+            libc::iovec { iov_base: (&raw mut frame).cast(), iov_len: size_of::<Frame>() };
         // SAFETY: zeros are valid for both headers, which point at live buffers of the sizes given.
         let sent = unsafe {
             let mut rights = Rights { header: mem::zeroed(), descriptor: attached.as_raw_fd() };
             rights.header.cmsg_len = libc::CMSG_LEN(size_of::<libc::c_int>() as u32) as _;
-            (rights.header.cmsg_level, rights.header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+            (rights.header.cmsg_level, rights.header.cmsg_type) =
+                (libc::SOL_SOCKET, libc::SCM_RIGHTS);
             let mut message: libc::msghdr = mem::zeroed();
             (message.msg_iov, message.msg_iovlen) = (&raw mut part, 1);
-            (message.msg_control, message.msg_controllen) = ((&raw mut rights).cast(), size_of::<Rights>() as _);
+            (message.msg_control, message.msg_controllen) =
+                ((&raw mut rights).cast(), size_of::<Rights>() as _);
             libc::sendmsg(self.stream.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
         };
         if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
@@ -275,7 +299,8 @@ impl Caller for Client {
 
     fn overwrite(&mut self, address: u64, data: &[u8]) -> Result<()> {
         if self.memory.is_none() {
-            self.memory = File::options().write(true).open(format!("/proc/{}/mem", self.process)).ok();
+            self.memory =
+                File::options().write(true).open(format!("/proc/{}/mem", self.process)).ok();
         }
         self.memory.as_ref().ok_or(EIO)?.write_all_at(data, address).map_err(|_| EFAULT)
     }
@@ -283,7 +308,9 @@ impl Caller for Client {
     fn ask(&mut self, request: Answer, attached: Option<BorrowedFd<'_>>) -> Result<(u64, u64)> {
         self.send(request, attached).map_err(|_| EIO)?;
         match self.receive() {
-            Some(Call::Returned { value, .. }) if (value as i64) < 0 => Err(Errno((value as i32).wrapping_neg())),
+            Some(Call::Returned { value, .. }) if (value as i64) < 0 => {
+                Err(Errno((value as i32).wrapping_neg()))
+            }
             Some(Call::Returned { value, extra }) => Ok((value, extra)),
             _ => Err(EIO),
         }

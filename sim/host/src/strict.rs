@@ -9,7 +9,8 @@ use crate::kernel::Kernel;
 
 fn pages(span: &Span) -> impl Iterator<Item = (u32, u64)> + use<> {
     let (process, start) = (span.start.space.0 as u32, span.start.address);
-    (start / PAGE..start.saturating_add(span.length).div_ceil(PAGE)).map(move |page| (process, page * PAGE))
+    (start / PAGE..start.saturating_add(span.length).div_ceil(PAGE))
+        .map(move |page| (process, page * PAGE))
 }
 
 impl Kernel {
@@ -43,7 +44,12 @@ impl Kernel {
     }
 
     /// Makes the store here, under the lock, so that no card sees it before it is checked.
-    pub(crate) fn store(&mut self, address: u64, bytes: &[u8], caller: &mut dyn Caller) -> Result<u64> {
+    pub(crate) fn store(
+        &mut self,
+        address: u64,
+        bytes: &[u8],
+        caller: &mut dyn Caller,
+    ) -> Result<u64> {
         caller.overwrite(address, bytes)?;
         self.fabric.stored(Span { start: caller.place(address), length: bytes.len() as u64 });
         Ok(0)

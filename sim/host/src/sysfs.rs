@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use gilboa_sim_engine::{Family, PCI_VENDOR, Profile, node_guid};
-use gilboa_sim_wire::INTERFACES;
+use gilboa_sim_wire::{CARD, INTERFACES};
 use gilboa_uverbs_abi::{ABI_VERSION, port_state};
 use zerocopy::IntoBytes;
 
@@ -52,7 +52,9 @@ impl Tree {
         }
         // Most files are the empty entries of GID and P_Key tables; those can be one file.
         let mut first_with: HashMap<&str, PathBuf> = HashMap::new();
-        for (name, node) in plan.0.iter().filter(|&(path, node)| self.written.0.get(path) != Some(node)) {
+        for (name, node) in
+            plan.0.iter().filter(|&(path, node)| self.written.0.get(path) != Some(node))
+        {
             let path = self.root.join(name);
             let parent = path.parent().unwrap_or(&self.root);
             if !parent.exists() {
@@ -60,9 +62,14 @@ impl Tree {
             }
             match node {
                 Node::Link(target) if target.starts_with('/') => symlink(target, path)?,
-                Node::Link(target) => symlink("../".repeat(name.matches('/').count()) + target, path)?,
+                Node::Link(target) => {
+                    symlink("../".repeat(name.matches('/').count()) + target, path)?
+                }
                 Node::Text(text) => {
-                    if first_with.get(text.as_str()).is_none_or(|first| fs::hard_link(first, &path).is_err()) {
+                    if first_with
+                        .get(text.as_str())
+                        .is_none_or(|first| fs::hard_link(first, &path).is_err())
+                    {
                         replace(&path, format!("{text}\n").as_bytes())?;
                         first_with.insert(text, path);
                     }
@@ -93,8 +100,10 @@ fn colon_separated(bytes: &[u8], group: usize) -> String {
 
 impl Kernel {
     pub(crate) fn plant_tree(&mut self, root: &Path) -> io::Result<()> {
-        let interfaces: Vec<_> = self.interfaces().iter().map(|interface| interface.to_wire()).collect();
+        let interfaces: Vec<_> =
+            self.interfaces().iter().map(|interface| interface.to_wire()).collect();
         replace(&root.join(INTERFACES), interfaces.as_bytes())?;
+        replace(&root.join(CARD), self.options.cards.model.name().as_bytes())?;
         let mut tree = Tree { root: root.to_owned(), written: Plan::default() };
         tree.update(self.plan())?;
         self.tree = Some(tree);
@@ -112,7 +121,11 @@ impl Kernel {
     fn plan(&self) -> Plan {
         let mut plan = Plan::default();
         plan.texts("sys/class/infiniband_verbs", [("abi_version", ABI_VERSION.to_string())]);
-        let drivers: &[&str] = if self.profile.family == Family::ConnectX { &["mlx4_core", "mlx4_ib"] } else { &["ib_mthca"] };
+        let drivers: &[&str] = if self.profile.family == Family::ConnectX {
+            &["mlx4_core", "mlx4_ib"]
+        } else {
+            &["ib_mthca"]
+        };
         for module in drivers.iter().chain(&["ib_core", "ib_uverbs"]) {
             plan.texts(&format!("sys/module/{module}"), [("initstate", "live".into())]);
         }
@@ -130,27 +143,33 @@ impl Kernel {
         let (vendor, device) = (PCI_VENDOR, self.profile.pci_device);
         let (class, subclass) = if self.profile.ethernet { (0x02, 0x00) } else { (0x0c, 0x06) };
         let ids = format!("v{vendor:08X}d{device:08X}sv{vendor:08X}sd{device:08X}");
-        plan.texts(&function, [
-            ("vendor", format!("{vendor:#06x}")),
-            ("device", format!("{device:#06x}")),
-            ("revision", format!("{:#04x}", self.profile.revision)),
-            ("class", format!("0x{class:02x}{subclass:02x}00")),
-            ("modalias", format!("pci:{ids}bc{class:02X}sc{subclass:02X}i00")),
-            ("numa_node", "-1".into()),
-        ]);
+        plan.texts(
+            &function,
+            [
+                ("vendor", format!("{vendor:#06x}")),
+                ("device", format!("{device:#06x}")),
+                ("revision", format!("{:#04x}", self.profile.revision)),
+                ("class", format!("0x{class:02x}{subclass:02x}00")),
+                ("modalias", format!("pci:{ids}bc{class:02X}sc{subclass:02X}i00")),
+                ("numa_node", "-1".into()),
+            ],
+        );
         let driver = format!("sys/bus/pci/drivers/{}", Driver::of(&self.profile).module);
         plan.link(format!("{function}/driver"), &driver);
         plan.link(format!("{driver}/{address}"), &function);
         plan.link(format!("sys/bus/pci/devices/{address}"), &function);
         for interface in self.interfaces().iter().filter(|interface| interface.card == card) {
             let directory = format!("{function}/net/{}", interface.name);
-            plan.texts(&directory, [
-                ("address", colon_separated(&interface.mac, 1)),
-                ("ifindex", interface.index.to_string()),
-                ("mtu", ETHERNET_MTU.to_string()),
-                ("operstate", if interface.is_up { "up" } else { "down" }.into()),
-                ("type", libc::ARPHRD_ETHER.to_string()),
-            ]);
+            plan.texts(
+                &directory,
+                [
+                    ("address", colon_separated(&interface.mac, 1)),
+                    ("ifindex", interface.index.to_string()),
+                    ("mtu", ETHERNET_MTU.to_string()),
+                    ("operstate", if interface.is_up { "up" } else { "down" }.into()),
+                    ("type", libc::ARPHRD_ETHER.to_string()),
+                ],
+            );
             plan.link(format!("sys/class/net/{}", interface.name), &directory);
         }
         function
@@ -159,11 +178,14 @@ impl Kernel {
     fn plan_device(&self, plan: &mut Plan, card: usize, function: &str) {
         let (name, profile) = (&self.devices[card].name, &self.profile);
         let verbs = format!("{function}/infiniband_verbs/uverbs{card}");
-        plan.texts(&verbs, [
-            ("ibdev", name.clone()),
-            ("abi_version", Driver::of(profile).abi_version.to_string()),
-            ("dev", format!("{MAJOR}:{}", FIRST_MINOR as usize + card)),
-        ]);
+        plan.texts(
+            &verbs,
+            [
+                ("ibdev", name.clone()),
+                ("abi_version", Driver::of(profile).abi_version.to_string()),
+                ("dev", format!("{MAJOR}:{}", FIRST_MINOR as usize + card)),
+            ],
+        );
         plan.link(format!("{verbs}/device"), function);
         plan.link(format!("sys/class/infiniband_verbs/uverbs{card}"), &verbs);
         // Opening it goes to the fabric; this shows a character device to those who only look.
@@ -177,16 +199,19 @@ impl Kernel {
             0x6282 => "MT25208".into(),
             id => format!("MT{id}"),
         };
-        plan.texts(&device, [
-            ("node_type", "1: CA".into()),
-            ("node_guid", guid.clone()),
-            ("sys_image_guid", guid),
-            ("node_desc", format!("simulated {}", self.options.cards.model)),
-            ("fw_ver", firmware_version(profile)),
-            ("hw_rev", format!("{:x}", profile.revision)),
-            ("hca_type", kind),
-            ("board_id", profile.board.into()),
-        ]);
+        plan.texts(
+            &device,
+            [
+                ("node_type", "1: CA".into()),
+                ("node_guid", guid.clone()),
+                ("sys_image_guid", guid),
+                ("node_desc", format!("simulated {}", self.options.cards.model)),
+                ("fw_ver", firmware_version(profile)),
+                ("hw_rev", format!("{:x}", profile.revision)),
+                ("hca_type", kind),
+                ("board_id", profile.board.into()),
+            ],
+        );
         plan.link(format!("{device}/device"), function);
         plan.link(format!("sys/class/infiniband/{name}"), &device);
         for port in 1..=profile.ports {
@@ -195,34 +220,46 @@ impl Kernel {
     }
 
     fn plan_port(&self, plan: &mut Plan, card: usize, number: u8, directory: &str) {
-        let (Some(port), Ok(attributes)) = (self.fabric.port(card, number), self.describe_port(card, number)) else {
+        let (Some(port), Ok(attributes)) =
+            (self.fabric.port(card, number), self.describe_port(card, number))
+        else {
             return;
         };
-        let (state, physical) = match (attributes.state == port_state::ACTIVE, self.profile.ethernet) {
-            (true, _) => ("ACTIVE", "LinkUp"),
-            (false, true) => ("DOWN", "Disabled"),
-            (false, false) => ("DOWN", "Polling"),
-        };
+        let (state, physical) =
+            match (attributes.state == port_state::ACTIVE, self.profile.ethernet) {
+                (true, _) => ("ACTIVE", "LinkUp"),
+                (false, true) => ("DOWN", "Disabled"),
+                (false, false) => ("DOWN", "Polling"),
+            };
         let rate = match attributes.active_speed {
             1 => "10 Gb/sec (4X SDR)",
             2 => "20 Gb/sec (4X DDR)",
             4 => "40 Gb/sec (4X QDR)",
             _ => "56 Gb/sec (4X FDR)",
         };
-        plan.texts(directory, [
-            ("state", format!("{}: {state}", attributes.state)),
-            ("phys_state", format!("{}: {physical}", attributes.phys_state)),
-            ("lid", format!("{:#x}", attributes.lid)),
-            ("lid_mask_count", attributes.lmc.to_string()),
-            ("sm_lid", format!("{:#x}", attributes.sm_lid)),
-            ("sm_sl", attributes.sm_sl.to_string()),
-            ("cap_mask", format!("{:#010x}", attributes.port_cap_flags)),
-            ("rate", rate.into()),
-            ("link_layer", if self.profile.ethernet { "Ethernet" } else { "InfiniBand" }.into()),
-        ]);
+        plan.texts(
+            directory,
+            [
+                ("state", format!("{}: {state}", attributes.state)),
+                ("phys_state", format!("{}: {physical}", attributes.phys_state)),
+                ("lid", format!("{:#x}", attributes.lid)),
+                ("lid_mask_count", attributes.lmc.to_string()),
+                ("sm_lid", format!("{:#x}", attributes.sm_lid)),
+                ("sm_sl", attributes.sm_sl.to_string()),
+                ("cap_mask", format!("{:#010x}", attributes.port_cap_flags)),
+                ("rate", rate.into()),
+                (
+                    "link_layer",
+                    if self.profile.ethernet { "Ethernet" } else { "InfiniBand" }.into(),
+                ),
+            ],
+        );
         for index in 0..attributes.gid_tbl_len as usize {
             let gid = port.gids.get(index).map(|entry| entry.gid);
-            plan.texts(directory, [(&format!("gids/{index}"), colon_separated(&gid.unwrap_or_default(), 2))]);
+            plan.texts(
+                directory,
+                [(&format!("gids/{index}"), colon_separated(&gid.unwrap_or_default(), 2))],
+            );
             if let Some(gid) = gid {
                 plan.texts(directory, [(&format!("gid_attrs/types/{index}"), "IB/RoCE v1".into())]);
                 if let Some(interface) = self.interface_of(card, number, gid) {

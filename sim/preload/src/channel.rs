@@ -28,12 +28,17 @@ static OWNER: AtomicU32 = AtomicU32::new(0);
 
 impl Connection {
     const fn closed() -> Self {
-        Self { busy: AtomicBool::new(false), descriptor: AtomicI32::new(-1), inode: AtomicU32::new(0) }
+        Self {
+            busy: AtomicBool::new(false),
+            descriptor: AtomicI32::new(-1),
+            inode: AtomicU32::new(0),
+        }
     }
 
     fn socket(&self) -> Option<c_int> {
         let descriptor = self.descriptor.load(Relaxed);
-        let is_ours = descriptor >= 0 && system::socket_inode(descriptor)? == self.inode.load(Relaxed);
+        let is_ours =
+            descriptor >= 0 && system::socket_inode(descriptor)? == self.inode.load(Relaxed);
         is_ours.then_some(descriptor)
     }
 
@@ -77,14 +82,18 @@ fn connect() -> Option<c_int> {
     // SAFETY: zeros are a valid address structure.
     let mut address: libc::sockaddr_un = unsafe { mem::zeroed() };
     address.sun_family = libc::AF_UNIX as libc::sa_family_t;
-    paths::join(address.sun_path.as_mut_bytes(), &[paths::fabric_directory()?, b"/", SOCKET.as_bytes()])?;
+    paths::join(
+        address.sun_path.as_mut_bytes(),
+        &[paths::fabric_directory()?, b"/", SOCKET.as_bytes()],
+    )?;
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut peer_size = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: each pointer comes with the size of what it points to.
     let socket = unsafe {
         let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC;
         let socket = libc::syscall(libc::SYS_socket, libc::AF_UNIX, kind, 0) as c_int;
-        if libc::syscall(libc::SYS_connect, socket, &raw const address, size_of_val(&address)) != 0 {
+        if libc::syscall(libc::SYS_connect, socket, &raw const address, size_of_val(&address)) != 0
+        {
             system::close(socket);
             return None;
         }
@@ -175,7 +184,9 @@ fn oblige(request: Answer, attached: Option<c_int>) -> (i64, u64) {
     let failure = |errno: c_int| -i64::from(errno);
     let value = match request {
         Answer::Install { kind, device } => match (attached, FileKind::from_code(kind)) {
-            (Some(descriptor), Some(kind)) if descriptors::mark(descriptor, kind, device as u32) => {
+            (Some(descriptor), Some(kind))
+                if descriptors::mark(descriptor, kind, device as u32) =>
+            {
                 descriptor.into()
             }
             _ => {
@@ -188,10 +199,12 @@ fn oblige(request: Answer, attached: Option<c_int>) -> (i64, u64) {
             None => failure(libc::EBADF),
         },
         Answer::Quieten { file } => descriptors::find(file).is_some_and(system::discard).into(),
-        Answer::Pin { address, length, writable } => match (address.try_into(), length.try_into()) {
-            (Ok(address), Ok(length)) if pages::populate(address, length, writable != 0) => 0,
-            _ => failure(libc::EFAULT),
-        },
+        Answer::Pin { address, length, writable } => {
+            match (address.try_into(), length.try_into()) {
+                (Ok(address), Ok(length)) if pages::populate(address, length, writable != 0) => 0,
+                _ => failure(libc::EFAULT),
+            }
+        }
         Answer::Watch { address, length } => {
             pages::watch(address as usize, length as usize);
             0
@@ -225,6 +238,7 @@ fn receive(socket: c_int, frame: &mut Frame) -> Option<Option<c_int>> {
         message.msg_controllen = size_of::<Rights>();
         let flags = libc::MSG_WAITALL | libc::MSG_CMSG_CLOEXEC;
         let count = libc::syscall(libc::SYS_recvmsg, socket, &raw mut message, flags);
-        (count as usize == length).then_some((message.msg_controllen > 0).then_some(rights.descriptor))
+        (count as usize == length)
+            .then_some((message.msg_controllen > 0).then_some(rights.descriptor))
     }
 }

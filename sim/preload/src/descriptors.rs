@@ -25,7 +25,8 @@ pub struct File {
 }
 
 pub fn mark(descriptor: c_int, kind: FileKind, device: u32) -> bool {
-    let (Some(entry), Some(inode)) = (TABLE.get(descriptor as usize), system::socket_inode(descriptor))
+    let (Some(entry), Some(inode)) =
+        (TABLE.get(descriptor as usize), system::socket_inode(descriptor))
     else {
         return false;
     };

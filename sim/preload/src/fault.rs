@@ -61,7 +61,9 @@ pub fn on_fault(address: usize, registers: &mut Registers) -> bool {
         Page::Foreign => return false,
         Page::Released => pages::set(address, Page::Foreign),
         // A forked child has its own copy of the page, which no card reads.
-        Page::Watched { owner } if owner != process::id() => pages::unwatch(address & !(PAGE - 1), PAGE),
+        Page::Watched { owner } if owner != process::id() => {
+            pages::unwatch(address & !(PAGE - 1), PAGE)
+        }
         page => complete(page, address, registers),
     }
     true
@@ -108,7 +110,9 @@ fn value_of(source: Source, width: usize, registers: &Registers) -> [u8; 16] {
         Source::Swapped(register) => general(register).swap_bytes() >> (128 - 8 * width),
         Source::HighByte(register) => general(register) >> 8,
         Source::Immediate(value) => value as u128,
-        Source::Vector(register, start) => u128::from_le_bytes(registers.vector(register)) >> (8 * start),
+        Source::Vector(register, start) => {
+            u128::from_le_bytes(registers.vector(register)) >> (8 * start)
+        }
     };
     value.to_le_bytes()
 }
@@ -159,7 +163,13 @@ fn store(page: Page, address: usize, data: &[u8]) {
 }
 
 fn ring(file: u64, kind: PageKind, address: usize, bytes: Bytes) {
-    channel::call(&Call::Doorbell { file, page: kind as u64, offset: (address % PAGE) as u64, code: CODE.get(), bytes });
+    channel::call(&Call::Doorbell {
+        file,
+        page: kind as u64,
+        offset: (address % PAGE) as u64,
+        code: CODE.get(),
+        bytes,
+    });
 }
 
 fn combine(file: u64, address: usize, data: &[u8]) {

@@ -59,7 +59,10 @@ fn read_file(descriptor: c_int, file: File, buffer: *mut c_void, length: size_t)
     if file.kind == FileKind::Events && !await_readable(descriptor) {
         return -1;
     }
-    blocking(descriptor, &Call::Read { file: file.id, address: buffer as u64, length: length as u64 })
+    blocking(
+        descriptor,
+        &Call::Read { file: file.id, address: buffer as u64, length: length as u64 },
+    )
 }
 
 /// Maps a page of a card. `anonymous` makes a mapping with the access that it is given.
@@ -71,7 +74,8 @@ fn map_file(
     anonymous: impl FnOnce(c_int) -> *mut c_void,
 ) -> *mut c_void {
     let length = length.next_multiple_of(PAGE) as u64;
-    let call = Call::Map { file: file.id, offset: offset as u64, length, protection: protection as u64 };
+    let call =
+        Call::Map { file: file.id, offset: offset as u64, length, protection: protection as u64 };
     let Some(kind) = PageKind::from_code(to_libc(channel::call(&call)) as u64) else {
         return libc::MAP_FAILED;
     };
@@ -91,7 +95,9 @@ fn map_file(
 macro_rules! disguise {
     ($result:expr, $descriptor:expr, $status:expr) => {{
         let result = $result;
-        if let (0, Some(file @ File { kind: FileKind::Device, .. })) = (result, fabric_file($descriptor)) {
+        if let (0, Some(file @ File { kind: FileKind::Device, .. })) =
+            (result, fabric_file($descriptor))
+        {
             (*$status).st_mode = libc::S_IFCHR | 0o666;
             (*$status).st_rdev = file.device.into();
         }

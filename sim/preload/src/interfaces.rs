@@ -15,8 +15,10 @@ use crate::{paths, system};
 pub fn all() -> &'static [Interface] {
     static ALL: OnceLock<Vec<Interface>> = OnceLock::new();
     ALL.get_or_init(|| {
-        let read = |directory| fs::read(Path::new(OsStr::from_bytes(directory)).join(INTERFACES)).ok();
-        let bytes = system::keeping_errno(|| paths::fabric_directory().and_then(read)).unwrap_or_default();
+        let read =
+            |directory| fs::read(Path::new(OsStr::from_bytes(directory)).join(INTERFACES)).ok();
+        let bytes =
+            system::keeping_errno(|| paths::fabric_directory().and_then(read)).unwrap_or_default();
         bytes.chunks_exact(size_of::<Interface>()).flat_map(Interface::read_from_bytes).collect()
     })
 }
@@ -41,8 +43,12 @@ fn entries() -> *mut ifaddrs {
     let first = FIRST.get_or_init(|| {
         let mut first = ptr::null_mut();
         for interface in all().iter().rev() {
-            let link_local = (interface.ipv6 != [0; 16]).then(|| (ipv6(interface.ipv6, interface.index), ipv6((u128::MAX << 64).to_be_bytes(), 0)));
-            for (ifa_addr, ifa_netmask) in link_local.into_iter().chain([(ipv4(interface.ipv4), ipv4([255, 255, 255, 0]))]) {
+            let link_local = (interface.ipv6 != [0; 16]).then(|| {
+                (ipv6(interface.ipv6, interface.index), ipv6((u128::MAX << 64).to_be_bytes(), 0))
+            });
+            for (ifa_addr, ifa_netmask) in
+                link_local.into_iter().chain([(ipv4(interface.ipv4), ipv4([255, 255, 255, 0]))])
+            {
                 first = Box::into_raw(Box::new(ifaddrs {
                     ifa_next: first,
                     ifa_name: interface.name.as_ptr().cast_mut().cast(),

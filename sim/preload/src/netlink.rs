@@ -28,7 +28,8 @@ fn replies() -> MutexGuard<'static, VecDeque<Reply>> {
 }
 
 fn netlink_file(socket: c_int) -> Option<File> {
-    descriptors::lookup(socket).filter(|file| matches!(file.kind, FileKind::RdmaNetlink | FileKind::RouteNetlink))
+    descriptors::lookup(socket)
+        .filter(|file| matches!(file.kind, FileKind::RdmaNetlink | FileKind::RouteNetlink))
 }
 
 fn kernel_address() -> sockaddr_nl {
@@ -66,7 +67,8 @@ fn offer(socket: c_int, file: File, request: &[u8]) -> bool {
     let is_whole = is_rdma || !is_part;
     if is_whole {
         // With no reply from the fabric, the acknowledgement itself ends the program's wait.
-        let sequence = request.get(8..12).and_then(|word| word.try_into().ok()).map_or(0, u32::from_ne_bytes);
+        let sequence =
+            request.get(8..12).and_then(|word| word.try_into().ok()).map_or(0, u32::from_ne_bytes);
         let flags = (libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u32;
         system::send(socket, [16, flags << 16 | libc::NLMSG_NOOP as u32, sequence, 0].as_bytes());
     }
@@ -125,14 +127,24 @@ unsafe fn deliver(socket: c_int, message: *mut msghdr, flags: c_int) -> Option<s
 /// `message` lists as many buffers as it says.
 unsafe fn parts_of<'a>(message: &msghdr) -> &'a [iovec] {
     // SAFETY: the caller's promise.
-    if message.msg_iovlen == 0 { &[] } else { unsafe { slice::from_raw_parts(message.msg_iov, message.msg_iovlen) } }
+    if message.msg_iovlen == 0 {
+        &[]
+    } else {
+        unsafe { slice::from_raw_parts(message.msg_iov, message.msg_iovlen) }
+    }
 }
 
 /// [`deliver`] for the calls that take one buffer.
 ///
 /// # Safety
 /// The arguments are as `recvfrom` needs them.
-unsafe fn deliver_into(socket: c_int, mut part: iovec, flags: c_int, from: *mut c_void, size: *mut socklen_t) -> Option<ssize_t> {
+unsafe fn deliver_into(
+    socket: c_int,
+    mut part: iovec,
+    flags: c_int,
+    from: *mut c_void,
+    size: *mut socklen_t,
+) -> Option<ssize_t> {
     // SAFETY: zeros are a valid header, and the rest is the caller's promise.
     unsafe {
         let mut message: msghdr = mem::zeroed();

@@ -63,7 +63,9 @@ pub fn get(address: usize) -> Page {
 }
 
 pub fn set(address: usize, page: Page) {
-    if let Some(root) = ROOT.get(address / PAGE / LEAF_PAGES).filter(|root| root.load(Acquire).is_null()) {
+    if let Some(root) =
+        ROOT.get(address / PAGE / LEAF_PAGES).filter(|root| root.load(Acquire).is_null())
+    {
         // The loser of a race leaves an untouched mapping behind, which costs no memory.
         let leaf = system::allocate(LEAF_PAGES * size_of::<AtomicU64>()).cast();
         let _ = root.compare_exchange(ptr::null_mut(), leaf, AcqRel, Acquire);
@@ -112,9 +114,12 @@ pub fn unwatch(address: usize, length: usize) {
 /// Faults whole pages in, as pinning them would, and tells whether they allow the access.
 pub fn populate(address: usize, length: usize, writable: bool) -> bool {
     // SAFETY: no advice used here changes what the memory holds.
-    let advise = |length: usize, advice: libc::c_int| unsafe { libc::syscall(libc::SYS_madvise, address, length, advice) == 0 };
+    let advise = |length: usize, advice: libc::c_int| unsafe {
+        libc::syscall(libc::SYS_madvise, address, length, advice) == 0
+    };
     let is_watched = matches!(get(address), Page::Watched { .. });
-    let advice = if writable && !is_watched { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    let advice =
+        if writable && !is_watched { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
     // Before Linux 5.14 that advice is unknown, and we can tell only whether the pages are mapped.
     advise(length, if advise(0, advice) { advice } else { libc::MADV_NORMAL })
 }

@@ -61,7 +61,9 @@ unsafe fn redirected<T>(path: Path, next: impl FnOnce(Path) -> T) -> T {
 unsafe fn opened(path: Path, flags: c_int, next: impl FnOnce(Path) -> c_int) -> c_int {
     // SAFETY: the caller's promise.
     match unsafe { bytes(path) }.strip_prefix(DEVICE_DIRECTORY.as_bytes()) {
-        Some(name @ [b'a'..=b'z', ..]) if fabric_directory().is_some() => files::open_device(name, flags),
+        Some(name @ [b'a'..=b'z', ..]) if fabric_directory().is_some() => {
+            files::open_device(name, flags)
+        }
         // SAFETY: the caller's promise.
         _ => unsafe { redirected(path, next) },
     }

@@ -21,7 +21,8 @@ mod layout {
 mod layout {
     use libc::*;
     pub const MODE: super::Mode = super::Mode::Bits32;
-    pub const GENERAL: [c_int; 8] = [REG_EAX, REG_ECX, REG_EDX, REG_EBX, REG_ESP, REG_EBP, REG_ESI, REG_EDI];
+    pub const GENERAL: [c_int; 8] =
+        [REG_EAX, REG_ECX, REG_EDX, REG_EBX, REG_ESP, REG_EBP, REG_ESI, REG_EDI];
     pub const INSTRUCTION: c_int = REG_EIP;
     /// Where XMM0 lies in the saved floating-point state: an `fsave` image, then an `fxsave` one.
     pub const XMM0: usize = 112 + 160;

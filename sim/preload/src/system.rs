@@ -5,10 +5,10 @@ use std::ffi::{c_int, c_long};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-#[cfg(target_arch = "x86")]
-use libc::{SYS_fstat64 as SYS_FSTAT, SYS_mmap2 as SYS_MMAP};
 #[cfg(target_arch = "x86_64")]
 use libc::{SYS_fstat as SYS_FSTAT, SYS_mmap as SYS_MMAP};
+#[cfg(target_arch = "x86")]
+use libc::{SYS_fstat64 as SYS_FSTAT, SYS_mmap2 as SYS_MMAP};
 
 /// The page size, as an offset.
 pub const PAGE: usize = gilboa_sim_wire::PAGE as usize;
@@ -71,7 +71,8 @@ pub fn status(descriptor: c_int) -> Option<libc::stat64> {
     let mut status = MaybeUninit::<libc::stat64>::zeroed();
     // SAFETY: the kernel's structure is this one, and zeros are valid for it.
     unsafe {
-        (libc::syscall(SYS_FSTAT, descriptor, status.as_mut_ptr()) == 0).then(|| status.assume_init())
+        (libc::syscall(SYS_FSTAT, descriptor, status.as_mut_ptr()) == 0)
+            .then(|| status.assume_init())
     }
 }
 
@@ -85,7 +86,8 @@ pub fn send(descriptor: c_int, data: &[u8]) -> isize {
     let (flags, none) = (libc::MSG_NOSIGNAL, 0usize);
     // SAFETY: the pointer and length are those of a slice.
     unsafe {
-        libc::syscall(libc::SYS_sendto, descriptor, data.as_ptr(), data.len(), flags, none, none) as isize
+        libc::syscall(libc::SYS_sendto, descriptor, data.as_ptr(), data.len(), flags, none, none)
+            as isize
     }
 }
 
@@ -93,7 +95,9 @@ pub fn send(descriptor: c_int, data: &[u8]) -> isize {
 pub fn discard(descriptor: c_int) -> bool {
     let (mut byte, flags, none) = (0u8, libc::MSG_DONTWAIT, 0usize);
     // SAFETY: the buffer holds the one byte asked for.
-    unsafe { libc::syscall(libc::SYS_recvfrom, descriptor, &raw mut byte, 1usize, flags, none, none) > 0 }
+    unsafe {
+        libc::syscall(libc::SYS_recvfrom, descriptor, &raw mut byte, 1usize, flags, none, none) > 0
+    }
 }
 
 /// Fresh zeroed memory that is never given back.

@@ -228,12 +228,15 @@ impl<I: Iterator<Item = u8>> Decoder<I> {
         }
         let (register, operand) = self.operands()?;
         let store = |width, source| Some(Access::Store { target: operand, width, source });
-        let load = |swapped| Some(Access::Load { origin: operand, width: integer, register, swapped });
+        let load =
+            |swapped| Some(Access::Load { origin: operand, width: integer, register, swapped });
         if let Some((width, start)) = self.vector_store(opcode) {
             return store(width, Source::Vector(register, start));
         }
         match (is_legacy, map, opcode) {
-            (true, 0, 0x88) if rex == 0 && register >= 4 => store(1, Source::HighByte(register - 4)),
+            (true, 0, 0x88) if rex == 0 && register >= 4 => {
+                store(1, Source::HighByte(register - 4))
+            }
             (true, 0, 0x88) => store(1, Source::Register(register)),
             (true, 0, 0x89) | (true, 1, 0xc3) => store(integer, Source::Register(register)),
             (true, 0, 0xc6) => store(1, Source::Immediate(self.signed(1)?)),
@@ -297,7 +300,10 @@ mod tests {
         check(&[0xc5, 0x79, 0xd6, 0x0e], store(at(6, 0), 8, Source::Vector(9, 0)));
         let indexed = Operand { base: Some(0), index: Some((12, 3)), displacement: 0x100 };
         check(&[0x4a, 0x89, 0x8c, 0xe0, 0, 1, 0, 0], store(indexed, 8, Source::Register(1)));
-        check(&[0x8b, 0x00], Access::Load { origin: at(0, 0), width: 4, register: 0, swapped: false });
+        check(
+            &[0x8b, 0x00],
+            Access::Load { origin: at(0, 0), width: 4, register: 0, swapped: false },
+        );
         check(&[0xf3, 0x48, 0xab], Access::String { width: 8, copies: false, repeats: true });
     }
 
@@ -320,7 +326,8 @@ mod tests {
 
     #[test]
     fn refuses_what_it_cannot_follow() {
-        for code in [&[0x89, 0xc8][..], &[0x89, 0x05, 0, 0, 0, 0], &[0x64, 0x89, 0x00], &[0x66; 20]] {
+        for code in [&[0x89, 0xc8][..], &[0x89, 0x05, 0, 0, 0, 0], &[0x64, 0x89, 0x00], &[0x66; 20]]
+        {
             assert_eq!(decode(code.iter().copied(), Mode::Bits64), None);
         }
     }

@@ -14,6 +14,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// The environment variable that names the fabric's directory.
 pub const DIRECTORY_VARIABLE: &str = "GILBOA_SIM";
+/// The environment variable that names the simulated kind of card.
+pub const CARD_VARIABLE: &str = "GILBOA_SIM_CARD";
+/// The file that holds the same name, within the fabric's directory.
+pub const CARD: &str = "card";
 /// The fabric's socket, within its directory.
 pub const SOCKET: &str = "fabric";
 /// The file of [`Interface`] records, within the fabric's directory.

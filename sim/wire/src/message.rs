@@ -205,7 +205,13 @@ mod tests {
 
     #[test]
     fn a_call_survives_its_frame() {
-        let call = Call::Doorbell { file: 7, page: 2, offset: 0x14, code: 9, bytes: Bytes::new(&[1, 2, 3]) };
+        let call = Call::Doorbell {
+            file: 7,
+            page: 2,
+            offset: 0x14,
+            code: 9,
+            bytes: Bytes::new(&[1, 2, 3]),
+        };
         assert_eq!(Call::decode(&call.encode()), Some(call));
         assert_eq!(Call::decode(&Frame::new_zeroed()), None);
     }

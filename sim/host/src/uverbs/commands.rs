@@ -137,7 +137,8 @@ static METHODS: &[Method] = &[
         .at_least(offset_of!(ExCreateQp, create_flags), size_of::<ExCreateQpResp>()),
     method!(OpenQp, open_qp, Driver).with_driver_part().needing(Needs::Mlx4),
     method!(ModifyQp, modify_qp, Firmware),
-    method!(ExModifyQp, modify_qp_extended, Firmware).at_least(size_of::<ModifyQp>(), size_of::<ExModifyQpResp>()),
+    method!(ExModifyQp, modify_qp_extended, Firmware)
+        .at_least(size_of::<ModifyQp>(), size_of::<ExModifyQpResp>()),
     method!(QueryQp, query_qp, Firmware),
     method!(DestroyQp, destroy_qp, Teardown),
     method!(AttachMcast, attach_multicast, Firmware),
@@ -147,7 +148,9 @@ static METHODS: &[Method] = &[
     method!(ExCreateWq, create_wq, Firmware)
         .at_least(offset_of!(ExCreateWq, create_flags), size_of::<ExCreateWqResp>())
         .needing(Needs::Ethernet),
-    method!(ExModifyWq, modify_wq, Firmware).at_least(offset_of!(ExModifyWq, flags), 0).needing(Needs::Ethernet),
+    method!(ExModifyWq, modify_wq, Firmware)
+        .at_least(offset_of!(ExModifyWq, flags), 0)
+        .needing(Needs::Ethernet),
     method!(ExDestroyWq, destroy_wq, Teardown).needing(Needs::Ethernet),
     method!(ExCreateRwqIndTable, create_table, Driver).with_list().needing(Needs::Ethernet),
     method!(ExDestroyRwqIndTable, destroy_table, Teardown).needing(Needs::Ethernet),
@@ -160,7 +163,10 @@ impl Session<'_> {
         let rest = length.checked_sub(size_of::<CmdHdr>() as u64).ok_or(EINVAL)?;
         let header: CmdHdr = self.caller.read_value(address)?;
         let method = Method::find(header.command, &self.kernel.profile)?;
-        let body = Area { address: address + size_of::<CmdHdr>() as u64, length: rest.try_into().map_err(|_| EINVAL)? };
+        let body = Area {
+            address: address + size_of::<CmdHdr>() as u64,
+            length: rest.try_into().map_err(|_| EINVAL)?,
+        };
         self.request = match method.is_extended() {
             true => self.read_extended(method, header, body)?,
             false => self.read_classic(method, header, body)?,
@@ -170,16 +176,24 @@ impl Session<'_> {
 
     fn read_classic(&mut self, method: &Method, header: CmdHdr, body: Area) -> Result<Request> {
         let room = 4 * usize::from(header.out_words);
-        require(4 * usize::from(header.in_words) == size_of::<CmdHdr>().saturating_add(body.length), EINVAL)?;
+        require(
+            4 * usize::from(header.in_words) == size_of::<CmdHdr>().saturating_add(body.length),
+            EINVAL,
+        )?;
         require(body.length >= method.request_size && room >= method.reply_size, ENOSPC)?;
         let mut core = self.caller.read_bytes(body.address, body.length)?;
-        let (sent, length) = if method.has_driver_part { (method.request_size, method.reply_size) } else { (core.len(), room) };
+        let (sent, length) = if method.has_driver_part {
+            (method.request_size, method.reply_size)
+        } else {
+            (core.len(), room)
+        };
         let driver = core.split_off(sent);
         if method.reply_size == 0 {
             return Ok(Request { core, driver, ..Request::default() });
         }
         let (address, _) = split::<u64>(&core);
-        let driver_reply = Area { address: address.wrapping_add(length as u64), length: room - length };
+        let driver_reply =
+            Area { address: address.wrapping_add(length as u64), length: room - length };
         Ok(Request { core, driver, reply: Area { address, length }, driver_reply })
     }
 
@@ -187,15 +201,25 @@ impl Session<'_> {
         let rest = body.length.checked_sub(size_of::<ExCmdHdr>()).ok_or(EINVAL)?;
         let more: ExCmdHdr = self.caller.read_value(body.address)?;
         let [sent, driver_sent, room, driver_room] =
-            [header.in_words, more.provider_in_words, header.out_words, more.provider_out_words].map(|words| 8 * usize::from(words));
+            [header.in_words, more.provider_in_words, header.out_words, more.provider_out_words]
+                .map(|words| 8 * usize::from(words));
         require(sent + driver_sent == rest, EINVAL)?;
         require(sent >= method.request_size, ENOSPC)?;
-        require(more.cmd_hdr_reserved == 0 && (more.response == 0) == (room + driver_room == 0), EINVAL)?;
+        require(
+            more.cmd_hdr_reserved == 0 && (more.response == 0) == (room + driver_room == 0),
+            EINVAL,
+        )?;
         require(more.response == 0 || room >= method.reply_size, ENOSPC)?;
         let mut core = self.caller.read_bytes(body.address + size_of::<ExCmdHdr>() as u64, rest)?;
         let driver = core.split_off(sent);
-        let driver_reply = Area { address: more.response.wrapping_add(room as u64), length: driver_room };
-        Ok(Request { core, driver, reply: Area { address: more.response, length: room }, driver_reply })
+        let driver_reply =
+            Area { address: more.response.wrapping_add(room as u64), length: driver_room };
+        Ok(Request {
+            core,
+            driver,
+            reply: Area { address: more.response, length: room },
+            driver_reply,
+        })
     }
 
     /// Runs the command in `self.request`.
@@ -211,13 +235,23 @@ impl Session<'_> {
     }
 
     /// Runs one command, unless the card's state or an injected fault forbids it, and logs it.
-    pub(super) fn recorded<T>(&mut self, name: &'static str, stage: Stage, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub(super) fn recorded<T>(
+        &mut self,
+        name: &'static str,
+        stage: Stage,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         let is_possible = match stage {
             Stage::Firmware => !self.context.is_disassociated && !self.device().has_failed,
             Stage::Driver => !self.context.is_disassociated,
             Stage::Teardown => true,
         };
-        let result = self.kernel.faults.admit_command().and(require(is_possible, EIO)).and_then(|()| work(self));
+        let result = self
+            .kernel
+            .faults
+            .admit_command()
+            .and(require(is_possible, EIO))
+            .and_then(|()| work(self));
         if let (Err(_), Some(handle)) = (&result, self.created.take()) {
             self.discard(handle);
         }

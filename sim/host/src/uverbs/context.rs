@@ -83,11 +83,20 @@ impl Session<'_> {
         match Driver::of(&profile).abi_version {
             mlx4::ABI_VERSION => {
                 let dev_caps = mlx4::dev_cap::LARGE_CQE;
-                let reply = mlx4::AllocUcontextResp { dev_caps, qp_tab_size, bf_reg_size, bf_regs_per_page, cqe_size };
+                let reply = mlx4::AllocUcontextResp {
+                    dev_caps,
+                    qp_tab_size,
+                    bf_reg_size,
+                    bf_regs_per_page,
+                    cqe_size,
+                };
                 self.driver_reply(reply.as_bytes())?;
             }
             mlx4::NO_DEV_CAPS_ABI_VERSION => {
-                self.driver_reply(mlx4::AllocUcontextRespV3 { qp_tab_size, bf_reg_size, bf_regs_per_page }.as_bytes())?;
+                self.driver_reply(
+                    mlx4::AllocUcontextRespV3 { qp_tab_size, bf_reg_size, bf_regs_per_page }
+                        .as_bytes(),
+                )?;
             }
             _ => {
                 let uarc_size = profile.limits.record_table_size;
@@ -100,7 +109,8 @@ impl Session<'_> {
 
     /// Opens a file of asynchronous events. The context's events go to its first.
     pub(super) fn open_async_file(&mut self) -> Result<u32> {
-        let (file, descriptor) = self.kernel.open_event_file(self.context.file, false, self.caller)?;
+        let (file, descriptor) =
+            self.kernel.open_event_file(self.context.file, false, self.caller)?;
         self.context.async_file.get_or_insert(file);
         Ok(descriptor)
     }
@@ -129,8 +139,16 @@ impl Session<'_> {
 
 impl Kernel {
     /// Hands a card a store to one of its pages, made by the instruction at `code`.
-    pub(crate) fn ring(&mut self, file: u64, page: u64, offset: u64, bytes: &[u8], code: Place) -> Result<u64> {
-        let context = self.contexts.get_mut(&file).filter(|context| !context.is_disassociated).ok_or(EIO)?;
+    pub(crate) fn ring(
+        &mut self,
+        file: u64,
+        page: u64,
+        offset: u64,
+        bytes: &[u8],
+        code: Place,
+    ) -> Result<u64> {
+        let context =
+            self.contexts.get_mut(&file).filter(|context| !context.is_disassociated).ok_or(EIO)?;
         let uar = context.uar.as_ref().ok_or(EINVAL)?.first();
         let page = match PageKind::from_code(page) {
             Some(PageKind::Doorbells) => Page::Doorbell(uar),
@@ -147,6 +165,9 @@ impl Kernel {
     /// The rings in the contexts that `process` opened.
     pub(crate) fn rings_of(&self, process: u32) -> Vec<Ring> {
         let contexts = self.contexts.values().filter(|context| context.opener.0 == process);
-        contexts.flat_map(|context| context.objects.iter()).flat_map(|(_, object)| object.rings.clone()).collect()
+        contexts
+            .flat_map(|context| context.objects.iter())
+            .flat_map(|(_, object)| object.rings.clone())
+            .collect()
     }
 }

@@ -33,22 +33,30 @@ impl Session<'_> {
         Ok((Buffer::At(self.caller.place(address)), Some(pinned)))
     }
 
-    fn set_cq_ring(&mut self, object: &mut Object, buffer: Buffer, entries: u32, memory: Option<Pinned>) {
+    fn set_cq_ring(
+        &mut self,
+        object: &mut Object,
+        buffer: Buffer,
+        entries: u32,
+        memory: Option<Pinned>,
+    ) {
         let ring = Ring { entries, stride: self.kernel.profile.cqe_size, ..Ring::default() };
         self.note_ring(object, control::Ring::COMPLETION, buffer, ring);
-        object.detail = Detail::Cq { entries, memory };
+        object.detail = Detail::Cq { entries, _memory: memory };
     }
 
     pub(super) fn create_cq(&mut self, command: CreateCq) -> Result<CreateCqResp> {
         let CreateCq { user_handle, cqe, comp_vector, comp_channel, .. } = command;
-        let command = ExCreateCq { user_handle, cqe, comp_vector, comp_channel, ..Default::default() };
+        let command =
+            ExCreateCq { user_handle, cqe, comp_vector, comp_channel, ..Default::default() };
         Ok(self.create_cq_extended(command)?.base)
     }
 
     pub(super) fn create_cq_extended(&mut self, command: ExCreateCq) -> Result<ExCreateCqResp> {
         require(command.comp_mask == 0 && command.reserved == 0, EINVAL)?;
         require(command.comp_vector < self.completion_vectors(), EINVAL)?;
-        let channel = (command.comp_channel >= 0).then(|| self.channel(command.comp_channel)).transpose()?;
+        let channel =
+            (command.comp_channel >= 0).then(|| self.channel(command.comp_channel)).transpose()?;
         require(self.is_mlx4() || command.flags == 0, EOPNOTSUPP)?;
         let entries = self.cq_entries(command.cqe)?;
         require(command.flags & !cq_flags::TIMESTAMP_COMPLETION == 0, EINVAL)?;
@@ -62,14 +70,20 @@ impl Session<'_> {
         } else {
             let part: mthca::CreateCq = self.request.driver_part()?;
             let consumer = self.map_table_record(part.set_db_index, part.set_db_page)?;
-            ((Buffer::Keyed(part.lkey), None), consumer, self.map_table_record(part.arm_db_index, part.arm_db_page)?)
+            (
+                (Buffer::Keyed(part.lkey), None),
+                consumer,
+                self.map_table_record(part.arm_db_index, part.arm_db_page)?,
+            )
         };
         let mut object = Object::leasing(Kind::Cq, self.device().cqns.take()?, holds);
         (object.user_handle, object.channel) = (command.user_handle, channel);
         self.set_cq_ring(&mut object, buffer, entries, memory);
         self.driver_reply(object.number.as_bytes())?;
-        let (uar, entry_size, timestamps) = (self.uar(), self.kernel.profile.cqe_size, command.flags != 0);
-        let context = CqContext { uar, buffer, entries, entry_size, consumer_record, arm_record, timestamps };
+        let (uar, entry_size, timestamps) =
+            (self.uar(), self.kernel.profile.cqe_size, command.flags != 0);
+        let context =
+            CqContext { uar, buffer, entries, entry_size, consumer_record, arm_record, timestamps };
         self.kernel.fabric.create_cq(self.context.card, object.number, context)?;
         Ok(ExCreateCqResp {
             base: CreateCqResp { cq_handle: self.commit(object), cqe: entries - 1 },
@@ -86,7 +100,8 @@ impl Session<'_> {
         let entries = self.cq_entries(command.cqe)?;
         if entries != old_entries {
             let (buffer, memory) = match self.is_mlx4() {
-                true => self.pin_cq_ring(self.request.driver_part::<mlx4::ResizeCq>()?.buf_addr, entries)?,
+                true => self
+                    .pin_cq_ring(self.request.driver_part::<mlx4::ResizeCq>()?.buf_addr, entries)?,
                 false => (Buffer::Keyed(self.request.driver_part::<mthca::ResizeCq>()?.lkey), None),
             };
             self.kernel.fabric.resize_cq(self.context.card, resized.number, buffer, entries)?;
@@ -106,6 +121,9 @@ impl Session<'_> {
 
     pub(super) fn destroy_cq(&mut self, command: DestroyCq) -> Result<DestroyCqResp> {
         let object = self.destroy(Kind::Cq, command.cq_handle)?;
-        Ok(DestroyCqResp { comp_events_reported: object.completion_events, async_events_reported: object.async_events })
+        Ok(DestroyCqResp {
+            comp_events_reported: object.completion_events,
+            async_events_reported: object.async_events,
+        })
     }
 }

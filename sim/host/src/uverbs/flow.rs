@@ -26,7 +26,10 @@ fn parse_layers(mut layers: &[u8], count: u8) -> Result<[FlowEthFilter; 2]> {
             _ => return Err(EINVAL),
         };
         let is_aligned = !value.is_empty() && value.len().is_multiple_of(4);
-        require(header.reserved == 0 && is_aligned && mask.get(matched..).is_none_or(is_zero), EINVAL)?;
+        require(
+            header.reserved == 0 && is_aligned && mask.get(matched..).is_none_or(is_zero),
+            EINVAL,
+        )?;
         if header.r#type == flow_spec_type::ETH {
             ethernet = [value, mask].map(|filter| split(filter).0);
         }
@@ -37,19 +40,33 @@ fn parse_layers(mut layers: &[u8], count: u8) -> Result<[FlowEthFilter; 2]> {
 
 /// mlx4 passes on only the destination and the VLAN tag.
 fn frame_header(filter: FlowEthFilter) -> FrameHeader {
-    FrameHeader { dmac: filter.dst_mac, vlan_tag: u16::from_be(filter.vlan_tag), ..FrameHeader::default() }
+    FrameHeader {
+        dmac: filter.dst_mac,
+        vlan_tag: u16::from_be(filter.vlan_tag),
+        ..FrameHeader::default()
+    }
 }
 
 impl Session<'_> {
     pub(super) fn create_flow(&mut self, command: CreateFlow) -> Result<CreateFlowResp> {
-        let FlowAttr { r#type: kind, size, priority, num_of_specs, reserved, port, flags } = command.flow_attr;
+        let FlowAttr { r#type: kind, size, priority, num_of_specs, reserved, port, flags } =
+            command.flow_attr;
         require(command.comp_mask == 0, EINVAL)?;
         require(self.may_use_raw_network(), EPERM)?;
         let is_default = matches!(kind, flow_attr_type::ALL_DEFAULT | flow_attr_type::MC_DEFAULT);
-        require(flags < flow_flags::EGRESS << 1 && !(is_default && flags & flow_flags::DONT_TRAP != 0), EINVAL)?;
+        require(
+            flags < flow_flags::EGRESS << 1 && !(is_default && flags & flow_flags::DONT_TRAP != 0),
+            EINVAL,
+        )?;
         let room = usize::from(num_of_specs) * size_of::<FlowSpecIpv6>();
-        require(num_of_specs <= MOST_LAYERS && usize::from(size) <= room && reserved == [0; 2], EINVAL)?;
-        let (layers, rest) = split::<CreateFlow>(&self.request.core).1.split_at_checked(size.into()).ok_or(ENOSPC)?;
+        require(
+            num_of_specs <= MOST_LAYERS && usize::from(size) <= room && reserved == [0; 2],
+            EINVAL,
+        )?;
+        let (layers, rest) = split::<CreateFlow>(&self.request.core)
+            .1
+            .split_at_checked(size.into())
+            .ok_or(ENOSPC)?;
         require(is_zero(rest), EOPNOTSUPP)?;
         let ethernet = parse_layers(layers, num_of_specs);
 
@@ -66,12 +83,17 @@ impl Session<'_> {
         let (priority, header, mask) = match kind {
             flow_attr_type::NORMAL => (priority, header, mask),
             flow_attr_type::MC_DEFAULT => (LOWEST_PRIORITY + 1, group, group),
-            flow_attr_type::ALL_DEFAULT | flow_attr_type::SNIFFER => (LOWEST_PRIORITY + 2, FrameHeader::default(), FrameHeader::default()),
+            flow_attr_type::ALL_DEFAULT | flow_attr_type::SNIFFER => {
+                (LOWEST_PRIORITY + 2, FrameHeader::default(), FrameHeader::default())
+            }
             _ => return Err(EINVAL),
         };
         let mut object = Object::new(Kind::Flow, 0, holds);
         if takes_frames {
-            let rule = self.kernel.fabric.attach_flow(self.context.card, Flow { qp, port, priority, header, mask })?;
+            let rule = self
+                .kernel
+                .fabric
+                .attach_flow(self.context.card, Flow { qp, port, priority, header, mask })?;
             object.detail = Detail::Flow { rule };
         }
         Ok(CreateFlowResp { comp_mask: 0, flow_handle: self.commit(object) })

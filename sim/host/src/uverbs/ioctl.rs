@@ -28,7 +28,8 @@ impl Attributes {
     fn allow(&self, known: &[u16]) -> Result<()> {
         for (index, attribute) in self.list.iter().enumerate() {
             if known.contains(&attribute.attr_id) {
-                let is_first = self.find(attribute.attr_id).is_some_and(|(first, _)| first == index);
+                let is_first =
+                    self.find(attribute.attr_id).is_some_and(|(first, _)| first == index);
                 require(is_first && attribute.attr_data == 0, EINVAL)?;
             } else {
                 require(attribute.flags & attr_flags::MANDATORY == 0, EPROTONOSUPPORT)?;
@@ -52,7 +53,10 @@ impl Attributes {
     }
 
     fn area(&self, id: u16) -> Area {
-        self.find(id).map_or_else(Area::default, |(_, attribute)| Area { address: attribute.data, length: attribute.len.into() })
+        self.find(id).map_or_else(Area::default, |(_, attribute)| Area {
+            address: attribute.data,
+            length: attribute.len.into(),
+        })
     }
 
     fn address_of(&self, index: usize, field: usize) -> u64 {
@@ -62,10 +66,14 @@ impl Attributes {
 
 impl Session<'_> {
     pub fn ioctl(&mut self, request: u64, argument: u64) -> Result<u64> {
-        require(request == RDMA_VERBS_IOCTL.into(), ENOTTY)?;
+        require(request == u64::from(RDMA_VERBS_IOCTL), ENOTTY)?;
         let header: IoctlHdr = self.caller.read_value(argument)?;
         let size = usize::from(header.num_attrs) * size_of::<Attr>();
-        require(u64::from(header.length) <= PAGE && usize::from(header.length) == size_of::<IoctlHdr>() + size, EINVAL)?;
+        require(
+            u64::from(header.length) <= PAGE
+                && usize::from(header.length) == size_of::<IoctlHdr>() + size,
+            EINVAL,
+        )?;
         require(header.reserved1 == 0 && header.reserved2 == 0, EPROTONOSUPPORT)?;
         require(header.driver_id == Driver::of(&self.kernel.profile).id, EINVAL)?;
         let address = argument + size_of::<IoctlHdr>() as u64;
@@ -74,18 +82,34 @@ impl Session<'_> {
         let attributes = &Attributes { list, address };
 
         type Handler<'a> = fn(&mut Session<'a>, &Attributes) -> Result<()>;
-        let (name, stage, handler): (_, _, Handler<'_>) = match (header.object_id, header.method_id) {
-            (object::DEVICE, device_method::INVOKE_WRITE) => return self.invoke_write(attributes).map(|()| 0),
-            (object::DEVICE, device_method::GET_CONTEXT) => ("IoctlGetContext", Stage::Driver, Self::get_context_method),
+        let (name, stage, handler): (_, _, Handler<'_>) = match (header.object_id, header.method_id)
+        {
+            (object::DEVICE, device_method::INVOKE_WRITE) => {
+                return self.invoke_write(attributes).map(|()| 0);
+            }
+            (object::DEVICE, device_method::GET_CONTEXT) => {
+                ("IoctlGetContext", Stage::Driver, Self::get_context_method)
+            }
             (object::DEVICE, device_method::QUERY_CONTEXT) => return Err(EOPNOTSUPP),
-            (object::DEVICE, device_method::QUERY_PORT) => ("IoctlQueryPort", Stage::Firmware, Self::query_port_method),
-            (object::DEVICE, device_method::QUERY_GID_ENTRY) => ("IoctlQueryGid", Stage::Driver, Self::query_gid_method),
-            (object::DEVICE, device_method::QUERY_GID_TABLE) => ("IoctlQueryGidTable", Stage::Driver, Self::query_gid_table_method),
-            (object::ASYNC_EVENT, async_event_method::ALLOC) => ("IoctlAllocAsyncEvent", Stage::Driver, Self::async_file_method),
+            (object::DEVICE, device_method::QUERY_PORT) => {
+                ("IoctlQueryPort", Stage::Firmware, Self::query_port_method)
+            }
+            (object::DEVICE, device_method::QUERY_GID_ENTRY) => {
+                ("IoctlQueryGid", Stage::Driver, Self::query_gid_method)
+            }
+            (object::DEVICE, device_method::QUERY_GID_TABLE) => {
+                ("IoctlQueryGidTable", Stage::Driver, Self::query_gid_table_method)
+            }
+            (object::ASYNC_EVENT, async_event_method::ALLOC) => {
+                ("IoctlAllocAsyncEvent", Stage::Driver, Self::async_file_method)
+            }
             _ => return Err(EPROTONOSUPPORT),
         };
         self.recorded(name, stage, |session| {
-            require(session.context.uar.is_some() || header.method_id == device_method::GET_CONTEXT, EINVAL)?;
+            require(
+                session.context.uar.is_some() || header.method_id == device_method::GET_CONTEXT,
+                EINVAL,
+            )?;
             handler(session, attributes).map(|()| 0)
         })
     }
@@ -123,14 +147,23 @@ impl Session<'_> {
             reply: attributes.area(CORE_OUT),
             driver_reply: attributes.area(uhw::OUT),
         };
-        require(self.request.core.len() >= method.request_size && self.request.reply.length >= method.reply_size, ENOSPC)?;
+        require(
+            self.request.core.len() >= method.request_size
+                && self.request.reply.length >= method.reply_size,
+            ENOSPC,
+        )?;
         self.execute(method)?;
         self.mark_written(attributes, CORE_OUT)?;
         self.mark_written(attributes, uhw::OUT)
     }
 
     fn get_context_method(&mut self, attributes: &Attributes) -> Result<()> {
-        attributes.allow(&[get_context::NUM_COMP_VECTORS, get_context::CORE_SUPPORT, uhw::IN, uhw::OUT])?;
+        attributes.allow(&[
+            get_context::NUM_COMP_VECTORS,
+            get_context::CORE_SUPPORT,
+            uhw::IN,
+            uhw::OUT,
+        ])?;
         self.request.driver_reply = attributes.area(uhw::OUT);
         self.output(attributes, get_context::NUM_COMP_VECTORS, self.completion_vectors())?;
         self.output(attributes, get_context::CORE_SUPPORT, core_support::OPTIONAL_MR_ACCESS)?;
@@ -142,13 +175,19 @@ impl Session<'_> {
         attributes.allow(&[async_event_alloc::FD_HANDLE])?;
         let (index, _) = attributes.find(async_event_alloc::FD_HANDLE).ok_or(EINVAL)?;
         let descriptor = u64::from(self.open_async_file()?);
-        self.caller.write(attributes.address_of(index, offset_of!(Attr, data)), descriptor.as_bytes())
+        self.caller
+            .write(attributes.address_of(index, offset_of!(Attr, data)), descriptor.as_bytes())
     }
 
     fn query_port_method(&mut self, attributes: &Attributes) -> Result<()> {
         attributes.allow(&[query_port::PORT_NUM, query_port::RESP])?;
-        let legacy_resp = self.kernel.describe_port(self.card(), attributes.number(query_port::PORT_NUM)?)?;
-        self.output(attributes, query_port::RESP, QueryPortRespEx { legacy_resp, ..Default::default() })
+        let legacy_resp =
+            self.kernel.describe_port(self.card(), attributes.number(query_port::PORT_NUM)?)?;
+        self.output(
+            attributes,
+            query_port::RESP,
+            QueryPortRespEx { legacy_resp, ..Default::default() },
+        )
     }
 
     fn gid_entry(&self, port: u8, index: u32) -> Result<GidEntry> {
@@ -175,12 +214,22 @@ impl Session<'_> {
         use query_gid_table::{ENTRY_SIZE, FLAGS, RESP_ENTRIES, RESP_NUM_ENTRIES};
         attributes.allow(&[ENTRY_SIZE, FLAGS, RESP_ENTRIES, RESP_NUM_ENTRIES])?;
         require(attributes.number(FLAGS).unwrap_or(0u32) == 0, EINVAL)?;
-        let (length, table): (usize, _) = (attributes.number(ENTRY_SIZE)?, attributes.area(RESP_ENTRIES));
-        let of_port = |port| (0..).map_while(move |index| self.gid_entry(port, index).ok());
+        let (length, table): (usize, _) =
+            (attributes.number(ENTRY_SIZE)?, attributes.area(RESP_ENTRIES));
+        let session = &*self;
+        let of_port = |port| (0..).map_while(move |index| session.gid_entry(port, index).ok());
         let entries: Vec<_> = (1..=self.kernel.profile.ports).flat_map(of_port).collect();
-        require(length > 0 && table.length.is_multiple_of(length) && table.length / length >= entries.len(), EINVAL)?;
+        require(
+            length > 0
+                && table.length.is_multiple_of(length)
+                && table.length / length >= entries.len(),
+            EINVAL,
+        )?;
         for (index, entry) in entries.iter().enumerate() {
-            self.fill(Area { address: table.address.wrapping_add((index * length) as u64), length }, entry.as_bytes())?;
+            self.fill(
+                Area { address: table.address.wrapping_add((index * length) as u64), length },
+                entry.as_bytes(),
+            )?;
         }
         self.mark_written(attributes, RESP_ENTRIES)?;
         self.output(attributes, RESP_NUM_ENTRIES, entries.len() as u64)

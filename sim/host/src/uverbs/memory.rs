@@ -13,10 +13,15 @@ use super::pinning::Pinned;
 use crate::errno::*;
 
 /// The rights under which memory may come to be written.
-const WRITING: u32 = access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_ATOMIC | access::MW_BIND;
+const WRITING: u32 =
+    access::LOCAL_WRITE | access::REMOTE_WRITE | access::REMOTE_ATOMIC | access::MW_BIND;
 
 fn check_access(flags: u32) -> Result<()> {
-    let known = WRITING | access::REMOTE_READ | access::ZERO_BASED | access::HUGETLB | access::OPTIONAL_RANGE;
+    let known = WRITING
+        | access::REMOTE_READ
+        | access::ZERO_BASED
+        | access::HUGETLB
+        | access::OPTIONAL_RANGE;
     let needs_local_write = flags & (access::REMOTE_WRITE | access::REMOTE_ATOMIC) != 0;
     require(flags & !known == 0 && (!needs_local_write || flags & access::LOCAL_WRITE != 0), EINVAL)
 }
@@ -33,7 +38,9 @@ impl Session<'_> {
     }
 
     pub(super) fn open_xrcd(&mut self, command: OpenXrcd) -> Result<OpenXrcdResp> {
-        let inode = (command.fd as i32 != -1).then(|| self.caller.identify(command.fd as i32)).transpose()?;
+        let inode = (command.fd as i32 != -1)
+            .then(|| self.caller.identify(command.fd as i32))
+            .transpose()?;
         let device = self.device();
         device.shared_xrcds.retain(|_, domain| domain.strong_count() > 0);
         let flags = command.oflags as i32;
@@ -45,7 +52,9 @@ impl Session<'_> {
             }
         };
         device.shared_xrcds.extend(inode.map(|inode| (inode, Arc::downgrade(&domain))));
-        Ok(OpenXrcdResp { xrcd_handle: self.commit(Object::new(Kind::Xrcd, domain.first(), vec![domain])) })
+        Ok(OpenXrcdResp {
+            xrcd_handle: self.commit(Object::new(Kind::Xrcd, domain.first(), vec![domain])),
+        })
     }
 
     pub(super) fn close_xrcd(&mut self, command: CloseXrcd) -> Result<()> {
@@ -77,7 +86,8 @@ impl Session<'_> {
         let mut object = self.keyed(Kind::Region, Vec::new())?;
         object.detail = Detail::Region { pd: hold, memory };
         let (key, access) = (object.number, Access::from_bits_truncate(access_flags));
-        let region = Region { key, pd, start: hca_va, length, access, place: self.caller.place(start) };
+        let region =
+            Region { key, pd, start: hca_va, length, access, place: self.caller.place(start) };
         self.kernel.fabric.register(self.context.card, region)?;
         self.device().regions.insert(key, region);
         Ok(RegMrResp { mr_handle: self.commit(object), lkey: key, rkey: key })
@@ -86,8 +96,14 @@ impl Session<'_> {
     pub(super) fn reregister_region(&mut self, command: ReregMr) -> Result<ReregMrResp> {
         let changes = |flag| command.flags & flag != 0;
         require(command.flags != 0, EINVAL)?;
-        require(!changes(!(rereg::CHANGE_TRANSLATION | rereg::CHANGE_PD | rereg::CHANGE_ACCESS)), EOPNOTSUPP)?;
-        require(!changes(rereg::CHANGE_TRANSLATION) || command.start % PAGE == command.hca_va % PAGE, EINVAL)?;
+        require(
+            !changes(!(rereg::CHANGE_TRANSLATION | rereg::CHANGE_PD | rereg::CHANGE_ACCESS)),
+            EOPNOTSUPP,
+        )?;
+        require(
+            !changes(rereg::CHANGE_TRANSLATION) || command.start % PAGE == command.hca_va % PAGE,
+            EINVAL,
+        )?;
         let key = self.object(Kind::Region, command.mr_handle)?.number;
         let mut region = *self.device().regions.get(&key).ok_or(EINVAL)?;
         if changes(rereg::CHANGE_ACCESS) {
@@ -100,12 +116,20 @@ impl Session<'_> {
         }
         let (_, memory) = self.region_detail(command.mr_handle)?;
         let is_writable = memory.as_ref().is_some_and(|memory| memory.is_writable);
-        require(is_writable || !changes(rereg::CHANGE_ACCESS) || command.access_flags & WRITING == 0, EPERM)?;
+        require(
+            is_writable || !changes(rereg::CHANGE_ACCESS) || command.access_flags & WRITING == 0,
+            EPERM,
+        )?;
         if changes(rereg::CHANGE_TRANSLATION) {
             *memory = None;
             let pinned = self.pin_region(command.start, command.length, region.access.bits())?;
             *self.region_detail(command.mr_handle)?.1 = Some(pinned);
-            region = Region { start: command.hca_va, length: command.length, place: self.caller.place(command.start), ..region };
+            region = Region {
+                start: command.hca_va,
+                length: command.length,
+                place: self.caller.place(command.start),
+                ..region
+            };
         }
         self.kernel.fabric.reregister(self.context.card, region)?;
         self.device().regions.insert(key, region);

@@ -49,7 +49,13 @@ impl Kernel {
     ) -> Result<u64> {
         let mut context = self.contexts.remove(&file).ok_or(otherwise)?;
         let request = Request::default();
-        let result = work(&mut Session { kernel: self, context: &mut context, caller, request, created: None });
+        let result = work(&mut Session {
+            kernel: self,
+            context: &mut context,
+            caller,
+            request,
+            created: None,
+        });
         self.contexts.insert(file, context);
         result
     }

@@ -11,8 +11,15 @@ use crate::errno::*;
 const STANDARD_ATTRIBUTES: u32 = (DEST_QPN << 1) - 1;
 const PRIVILEGED_QKEY: u32 = 1 << 31;
 const LOW_24: u32 = 0xff_ffff;
-const STATES: [QpState; 7] =
-    [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts, QpState::Sqd, QpState::Sqe, QpState::Error];
+const STATES: [QpState; 7] = [
+    QpState::Reset,
+    QpState::Init,
+    QpState::Rtr,
+    QpState::Rts,
+    QpState::Sqd,
+    QpState::Sqe,
+    QpState::Error,
+];
 
 /// `old` with the attributes that `command` sets, cut to the widths that the cards keep.
 fn merged(old: QueryQpResp, command: &ModifyQp) -> QueryQpResp {
@@ -49,8 +56,21 @@ fn merged(old: QueryQpResp, command: &ModifyQp) -> QueryQpResp {
 fn normalised(path: QpDest) -> QpDest {
     let QpDest { dlid, sl, src_path_bits, static_rate, port_num, .. } = path;
     match path.is_global {
-        0 => QpDest { dlid, sl: sl & 0xf, src_path_bits: src_path_bits & 0x7f, static_rate, port_num, ..Default::default() },
-        _ => QpDest { is_global: 1, reserved: 0, sl: sl & 0xf, flow_label: path.flow_label & 0xf_ffff, ..path },
+        0 => QpDest {
+            dlid,
+            sl: sl & 0xf,
+            src_path_bits: src_path_bits & 0x7f,
+            static_rate,
+            port_num,
+            ..Default::default()
+        },
+        _ => QpDest {
+            is_global: 1,
+            reserved: 0,
+            sl: sl & 0xf,
+            flow_label: path.flow_label & 0xf_ffff,
+            ..path
+        },
     }
 }
 
@@ -63,7 +83,17 @@ impl Session<'_> {
 
     /// Checks a path, and on Ethernet finds its MAC and VLAN (X24).
     fn resolve_path(&self, path: QpDest) -> Result<Path> {
-        let QpDest { dgid, sgid_index, hop_limit, traffic_class, flow_label, dlid, sl, port_num, .. } = normalised(path);
+        let QpDest {
+            dgid,
+            sgid_index,
+            hop_limit,
+            traffic_class,
+            flow_label,
+            dlid,
+            sl,
+            port_num,
+            ..
+        } = normalised(path);
         let mut resolved = Path { dlid, sl, ..Path::default() };
         if path.is_global == 0 {
             return require(!self.kernel.profile.ethernet, EINVAL).map(|()| resolved);
@@ -71,7 +101,12 @@ impl Session<'_> {
         let source = self.source_gid(port_num, sgid_index.into())?;
         resolved.grh = Some(Grh { dgid, sgid_index, hop_limit, traffic_class, flow_label });
         if let Some(interface) = self.kernel.interface_of(self.card(), port_num, source.gid) {
-            resolved = Path { dmac: self.kernel.resolve_neighbour(&interface, dgid)?, vlan: source.vlan, sl: sl & 7, ..resolved };
+            resolved = Path {
+                dmac: self.kernel.resolve_neighbour(&interface, dgid)?,
+                vlan: source.vlan,
+                sl: sl & 7,
+                ..resolved
+            };
         }
         Ok(resolved)
     }
@@ -84,7 +119,10 @@ impl Session<'_> {
     pub(super) fn modify_qp_extended(&mut self, command: ExModifyQp) -> Result<ExModifyQpResp> {
         require(command.base.attr_mask & !(STANDARD_ATTRIBUTES | RATE_LIMIT) == 0, EOPNOTSUPP)?;
         self.change_qp(command.base)?;
-        Ok(ExModifyQpResp { comp_mask: 0, response_length: self.request.reply_length::<ExModifyQpResp>() })
+        Ok(ExModifyQpResp {
+            comp_mask: 0,
+            response_length: self.request.reply_length::<ExModifyQpResp>(),
+        })
     }
 
     /// The checks of the common code. A new path outside RTR brings its port along.
@@ -101,11 +139,15 @@ impl Session<'_> {
                 (command.attr_mask, command.port_num) = (mask | PORT, command.dest.port_num);
             }
         }
-        let is_alternate_valid = self.has_port(command.alt_port_num) && command.alt_port_num == command.alt_dest.port_num;
+        let is_alternate_valid = self.has_port(command.alt_port_num)
+            && command.alt_port_num == command.alt_dest.port_num;
         require(!has(ALT_PATH) || is_alternate_valid, EINVAL)?;
         require(!has(CUR_STATE) || command.cur_qp_state <= qp_state::ERR, EINVAL)?;
         require(!has(STATE) || command.qp_state <= qp_state::ERR, EINVAL)?;
-        require(!has(QKEY) || command.qkey & PRIVILEGED_QKEY == 0 || self.may_use_raw_network(), EPERM)
+        require(
+            !has(QKEY) || command.qkey & PRIVILEGED_QKEY == 0 || self.may_use_raw_network(),
+            EPERM,
+        )
     }
 
     /// The checks of the drivers.
@@ -114,9 +156,12 @@ impl Session<'_> {
         let fits = !(has(PORT) && kind == qp_type::RAW_PACKET && !profile.ethernet
             || has(PKEY_INDEX) && u32::from(command.pkey_index) >= profile.limits.pkeys
             || has(ALT_PATH) && u32::from(command.alt_pkey_index) >= profile.limits.pkeys
-            || has(MAX_QP_RD_ATOMIC) && u32::from(command.max_rd_atomic) > profile.limits.initiator_depth
-            || has(MAX_DEST_RD_ATOMIC) && u32::from(command.max_dest_rd_atomic) > profile.limits.responder_depth
-            || has(PATH_MTU) && !(mtu::MTU_256..=self.kernel.largest_mtu()).contains(&command.path_mtu));
+            || has(MAX_QP_RD_ATOMIC)
+                && u32::from(command.max_rd_atomic) > profile.limits.initiator_depth
+            || has(MAX_DEST_RD_ATOMIC)
+                && u32::from(command.max_dest_rd_atomic) > profile.limits.responder_depth
+            || has(PATH_MTU)
+                && !(mtu::MTU_256..=self.kernel.largest_mtu()).contains(&command.path_mtu));
         require(fits, EINVAL)
     }
 
@@ -136,21 +181,34 @@ impl Session<'_> {
         let from = if has(CUR_STATE) { command.cur_qp_state } else { old.qp_state };
         let to = if has(STATE) { command.qp_state } else { from };
         require(transitions::is_allowed(kind, from, to, command.attr_mask), EINVAL)?;
-        let is_bringing_up = matches!((from, to), (qp_state::RESET, qp_state::INIT) | (qp_state::INIT, qp_state::RTR));
+        let is_bringing_up = matches!(
+            (from, to),
+            (qp_state::RESET, qp_state::INIT) | (qp_state::INIT, qp_state::RTR)
+        );
         require(!is_rss || is_bringing_up, EOPNOTSUPP)?;
         self.check_limits(&command, kind)?;
         if (from, to) == (qp_state::RESET, qp_state::RESET) {
             return Ok(());
         }
-        let new = QueryQpResp { qp_state: to, ..merged(if from == qp_state::RESET { sizes_of(old) } else { old }, &command) };
+        let new = QueryQpResp {
+            qp_state: to,
+            ..merged(if from == qp_state::RESET { sizes_of(old) } else { old }, &command)
+        };
         if !is_rss {
             let present = self.kernel.fabric.query_qp(self.card(), number)?;
             // The driver names the transition by the state that it believes the QP to be in.
-            require(present.state as u8 == from || matches!(to, qp_state::RESET | qp_state::ERR), EINVAL)?;
+            require(
+                present.state as u8 == from || matches!(to, qp_state::RESET | qp_state::ERR),
+                EINVAL,
+            )?;
             let attributes = QpAttributes {
                 path: path.unwrap_or(present.path),
                 send_psn: if has(SQ_PSN) { command.sq_psn & LOW_24 } else { present.send_psn },
-                receive_psn: if has(RQ_PSN) { command.rq_psn & LOW_24 } else { present.receive_psn },
+                receive_psn: if has(RQ_PSN) {
+                    command.rq_psn & LOW_24
+                } else {
+                    present.receive_psn
+                },
                 notify_drained: has(EN_SQD_ASYNC_NOTIFY) && command.en_sqd_async_notify != 0,
                 ..for_the_card(&new)
             };
@@ -209,7 +267,8 @@ impl Session<'_> {
             return Ok(());
         }
         let is_member = groups.iter().any(|group| group.0 == gid);
-        let is_multicast = gid[0] == 0xff || std::net::Ipv6Addr::from(gid).to_ipv4_mapped().is_some_and(|ip| ip.is_multicast());
+        let is_multicast = gid[0] == 0xff
+            || std::net::Ipv6Addr::from(gid).to_ipv4_mapped().is_some_and(|ip| ip.is_multicast());
         let is_lid_valid = self.kernel.profile.ethernet || (0xc000..0xffff).contains(&mlid);
         let (number, qp) = self.qp(qp_handle)?;
         require(is_multicast && qp.kind == qp_type::UD && is_lid_valid, EINVAL)?;
@@ -222,7 +281,9 @@ impl Session<'_> {
     pub(super) fn detach_multicast(&mut self, command: DetachMcast) -> Result<()> {
         let (number, _) = self.qp(command.qp_handle)?;
         let groups = self.groups(command.qp_handle)?;
-        groups.remove(groups.iter().position(|&group| group == (command.gid, command.mlid)).ok_or(EINVAL)?);
+        groups.remove(
+            groups.iter().position(|&group| group == (command.gid, command.mlid)).ok_or(EINVAL)?,
+        );
         if groups.iter().all(|group| group.0 != command.gid) {
             self.kernel.fabric.detach_multicast(self.context.card, number, command.gid)?;
         }
@@ -232,8 +293,24 @@ impl Session<'_> {
 
 /// What outlasts a reset.
 fn sizes_of(attributes: QueryQpResp) -> QueryQpResp {
-    let QueryQpResp { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data, sq_sig_all, .. } = attributes;
-    QueryQpResp { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data, sq_sig_all, ..Default::default() }
+    let QueryQpResp {
+        max_send_wr,
+        max_recv_wr,
+        max_send_sge,
+        max_recv_sge,
+        max_inline_data,
+        sq_sig_all,
+        ..
+    } = attributes;
+    QueryQpResp {
+        max_send_wr,
+        max_recv_wr,
+        max_send_sge,
+        max_recv_sge,
+        max_inline_data,
+        sq_sig_all,
+        ..Default::default()
+    }
 }
 
 /// The attributes that the card does not change by itself.

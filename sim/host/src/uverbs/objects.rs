@@ -42,12 +42,28 @@ pub type Hold = Arc<dyn Any + Send + Sync>;
 pub enum Detail {
     #[default]
     None,
-    Region { pd: Hold, memory: Option<Pinned> },
-    Cq { entries: u32, memory: Option<Pinned> },
-    Srq { is_xrc: bool, max_wr: u32, max_sge: u32 },
-    Qp { groups: Vec<(Gid, u16)> },
-    Wq { state: u32 },
-    Flow { rule: u64 },
+    Region {
+        pd: Hold,
+        memory: Option<Pinned>,
+    },
+    Cq {
+        entries: u32,
+        _memory: Option<Pinned>,
+    },
+    Srq {
+        is_xrc: bool,
+        max_wr: u32,
+        max_sge: u32,
+    },
+    Qp {
+        groups: Vec<(Gid, u16)>,
+    },
+    Wq {
+        state: u32,
+    },
+    Flow {
+        rule: u64,
+    },
 }
 
 pub struct Object {
@@ -143,7 +159,12 @@ impl Session<'_> {
     }
 
     /// The number of an object, which is in use for as long as `holds` is kept.
-    pub(super) fn depend_on(&mut self, kind: Kind, handle: u32, holds: &mut Vec<Hold>) -> Result<u32> {
+    pub(super) fn depend_on(
+        &mut self,
+        kind: Kind,
+        handle: u32,
+        holds: &mut Vec<Hold>,
+    ) -> Result<u32> {
         let object = self.object(kind, handle)?;
         holds.push(Arc::clone(&object.users));
         Ok(object.number)
@@ -153,7 +174,9 @@ impl Session<'_> {
     pub(super) fn note_ring(&mut self, object: &mut Object, kind: u32, buffer: Buffer, ring: Ring) {
         let start = match buffer {
             Buffer::At(place) => place.address,
-            Buffer::Keyed(key) => self.device().regions.get(&key).map_or(0, |region| region.place.address),
+            Buffer::Keyed(key) => {
+                self.device().regions.get(&key).map_or(0, |region| region.place.address)
+            }
         };
         object.rings.push(control::Ring {
             user_handle: object.user_handle,
@@ -175,7 +198,8 @@ impl Session<'_> {
             self.kernel.watch(&object.watched, self.caller);
         }
         object.async_file = self.context.async_file;
-        let holder = Holder { file: self.context.file, handle: self.context.objects.insert(object) };
+        let holder =
+            Holder { file: self.context.file, handle: self.context.objects.insert(object) };
         if let Some(queue) = queue {
             self.device().holders.entry(queue).or_default().push(holder);
         }
@@ -209,14 +233,16 @@ impl Session<'_> {
 
     /// Takes every object off the card, as when the file is closed or the device removed.
     pub fn retire_all(&mut self) {
-        let mut order: Vec<_> = self.context.objects.iter().map(|(handle, object)| (object.kind, handle)).collect();
+        let mut order: Vec<_> =
+            self.context.objects.iter().map(|(handle, object)| (object.kind, handle)).collect();
         order.sort_unstable();
         let is_closing = !self.kernel.sockets.contains_key(&self.context.file);
         for (_, handle) in order {
             if is_closing {
                 self.discard(handle);
             } else if !self.context.is_disassociated {
-                let mut object = self.context.objects.slots[handle as usize].take().expect("a listed handle");
+                let mut object =
+                    self.context.objects.slots[handle as usize].take().expect("a listed handle");
                 self.retire(handle, &mut object);
                 self.context.objects.slots[handle as usize] = Some(object);
             }
@@ -227,7 +253,8 @@ impl Session<'_> {
 
     /// Takes an object off the card, and lets go of all that it holds.
     fn retire(&mut self, handle: u32, object: &mut Object) {
-        let (card, number, holder) = (self.card(), object.number, Holder { file: self.context.file, handle });
+        let (card, number, holder) =
+            (self.card(), object.number, Holder { file: self.context.file, handle });
         let (device, fabric) = (&mut self.kernel.devices[card], &mut self.kernel.fabric);
         let is_last = object.queue().is_none_or(|queue| {
             let holders = device.holders.entry(queue).or_default();

@@ -39,7 +39,10 @@ impl Session<'_> {
 
     /// Does what `ib_umem_get` does.
     pub(super) fn pin(&mut self, start: u64, length: u64, is_writable: bool) -> Result<Pinned> {
-        let end = start.checked_add(length).and_then(|end| end.checked_next_multiple_of(PAGE)).ok_or(EINVAL)?;
+        let end = start
+            .checked_add(length)
+            .and_then(|end| end.checked_next_multiple_of(PAGE))
+            .ok_or(EINVAL)?;
         let limit = self.memlock_limit();
         require(limit > 0, EPERM)?;
         let address = start / PAGE * PAGE;
@@ -56,7 +59,9 @@ impl Session<'_> {
     }
 
     pub(super) fn fault_in(&mut self, address: u64, length: u64, is_writable: bool) -> Result<()> {
-        self.caller.ask(Answer::Pin { address, length, writable: is_writable.into() }, None).map(drop)
+        self.caller
+            .ask(Answer::Pin { address, length, writable: is_writable.into() }, None)
+            .map(drop)
     }
 
     /// Pins the page of a ConnectX doorbell record, once for all records in it.
@@ -78,7 +83,11 @@ impl Session<'_> {
             return Ok(None);
         }
         let offset = u64::from(index) * RECORD_SIZE;
-        require(offset < self.kernel.profile.limits.record_table_size.into() && address.is_multiple_of(PAGE), EINVAL)?;
+        require(
+            offset < self.kernel.profile.limits.record_table_size.into()
+                && address.is_multiple_of(PAGE),
+            EINVAL,
+        )?;
         match self.context.table_pages.get(&(offset / PAGE)) {
             Some(&known) => require(known == address, EINVAL)?,
             None => self.fault_in(address, PAGE, true)?,

@@ -53,7 +53,10 @@ impl Session<'_> {
     }
 
     pub(super) fn create_qp_extended(&mut self, mut command: ExCreateQp) -> Result<ExCreateQpResp> {
-        require(command.comp_mask & !create_qp_mask::IND_TABLE == 0 && command.reserved == 0, EINVAL)?;
+        require(
+            command.comp_mask & !create_qp_mask::IND_TABLE == 0 && command.reserved == 0,
+            EINVAL,
+        )?;
         let transport = match command.qp_type {
             qp_type::RC => Ok(Transport::Rc),
             qp_type::UC => Ok(Transport::Uc),
@@ -61,7 +64,9 @@ impl Session<'_> {
             qp_type::XRC_INI | qp_type::XRC_TGT if self.is_mlx4() => Ok(Transport::Xrc),
             qp_type::RAW_PACKET if !self.may_use_raw_network() => return Err(EPERM),
             qp_type::RAW_PACKET if self.is_mlx4() => Ok(Transport::RawPacket),
-            qp_type::XRC_INI | qp_type::XRC_TGT | qp_type::RAW_PACKET | qp_type::DRIVER => Err(EOPNOTSUPP),
+            qp_type::XRC_INI | qp_type::XRC_TGT | qp_type::RAW_PACKET | qp_type::DRIVER => {
+                Err(EOPNOTSUPP)
+            }
             _ => return Err(EINVAL),
         };
         if command.qp_type == qp_type::XRC_INI {
@@ -87,8 +92,11 @@ impl Session<'_> {
         let xrcd = if let Receives::Xrcd(xrcd) = context.receives { Some(xrcd) } else { None };
         let qpn = lease.first() | if xrcd.is_some() { XRC_TARGET } else { 0 };
         let mut object = Object::new(Kind::Qp, qpn, holds);
-        (object.user_handle, object.detail) = (command.user_handle, Detail::Qp { groups: Vec::new() });
-        for (kind, ring) in [(control::Ring::SEND, layout.send), (control::Ring::RECEIVE, layout.receive)] {
+        (object.user_handle, object.detail) =
+            (command.user_handle, Detail::Qp { groups: Vec::new() });
+        for (kind, ring) in
+            [(control::Ring::SEND, layout.send), (control::Ring::RECEIVE, layout.receive)]
+        {
             if let (Some(buffer), Some(ring)) = (layout.buffer, ring) {
                 self.note_ring(&mut object, kind, buffer, ring);
             }
@@ -100,21 +108,46 @@ impl Session<'_> {
             self.kernel.fabric.create_qp(self.context.card, qpn, context)?;
         }
 
-        let QpCap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } = layout.queried;
+        let QpCap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
+            layout.queried;
         let sq_sig_all = context.signal_all.into();
-        let attributes = QueryQpResp { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data, sq_sig_all, ..Default::default() };
-        self.device().qps.insert(qpn, Qp { kind: command.qp_type, xrcd, is_rss, attributes, _number: lease });
-        let QpCap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } = layout.granted;
+        let attributes = QueryQpResp {
+            max_send_wr,
+            max_recv_wr,
+            max_send_sge,
+            max_recv_sge,
+            max_inline_data,
+            sq_sig_all,
+            ..Default::default()
+        };
+        self.device()
+            .qps
+            .insert(qpn, Qp { kind: command.qp_type, xrcd, is_rss, attributes, _number: lease });
+        let QpCap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
+            layout.granted;
         let qp_handle = self.commit(object);
         Ok(ExCreateQpResp {
-            base: CreateQpResp { qp_handle, qpn, max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data, reserved: 0 },
+            base: CreateQpResp {
+                qp_handle,
+                qpn,
+                max_send_wr,
+                max_recv_wr,
+                max_send_sge,
+                max_recv_sge,
+                max_inline_data,
+                reserved: 0,
+            },
             comp_mask: 0,
             response_length: self.request.reply_length::<ExCreateQpResp>(),
         })
     }
 
     /// Looks up the objects that a QP depends on. The result has no transport or rings yet.
-    fn find_qp_parents(&mut self, command: &ExCreateQp, holds: &mut Vec<Hold>) -> Result<QpContext> {
+    fn find_qp_parents(
+        &mut self,
+        command: &ExCreateQp,
+        holds: &mut Vec<Hold>,
+    ) -> Result<QpContext> {
         let mut context = QpContext {
             uar: self.uar(),
             pd: 0,
@@ -131,7 +164,10 @@ impl Session<'_> {
         let is_rss = command.comp_mask != 0;
         if is_rss {
             self.depend_on(Kind::Table, command.rwq_ind_tbl_handle, holds)?;
-            require(command.max_recv_wr == 0 && command.max_recv_sge == 0 && command.is_srq == 0, EINVAL)?;
+            require(
+                command.max_recv_wr == 0 && command.max_recv_sge == 0 && command.is_srq == 0,
+                EINVAL,
+            )?;
         }
         if command.qp_type == qp_type::XRC_TGT {
             let xrcd = self.depend_on(Kind::Xrcd, command.pd_handle, holds).map_err(|_| EINVAL)?;
@@ -139,8 +175,15 @@ impl Session<'_> {
         }
         if command.qp_type != qp_type::XRC_INI && !is_rss {
             if command.is_srq != 0 {
-                context.receives = Receives::Srq(self.depend_on(Kind::Srq, command.srq_handle, holds)?);
-                require(matches!(self.object(Kind::Srq, command.srq_handle)?.detail, Detail::Srq { is_xrc: false, .. }), EINVAL)?;
+                context.receives =
+                    Receives::Srq(self.depend_on(Kind::Srq, command.srq_handle, holds)?);
+                require(
+                    matches!(
+                        self.object(Kind::Srq, command.srq_handle)?.detail,
+                        Detail::Srq { is_xrc: false, .. }
+                    ),
+                    EINVAL,
+                )?;
             }
             context.receive_cq = self.depend_on(Kind::Cq, command.recv_cq_handle, holds)?;
         }
@@ -152,7 +195,12 @@ impl Session<'_> {
     }
 
     /// A ConnectX receive ring, without its place and record; none unless `has_ring`.
-    pub(super) fn size_mlx4_receive_ring(&self, wanted: (u32, u32), has_ring: bool, inline: u32) -> Result<Option<Ring>> {
+    pub(super) fn size_mlx4_receive_ring(
+        &self,
+        wanted: (u32, u32),
+        has_ring: bool,
+        inline: u32,
+    ) -> Result<Option<Ring>> {
         let ((max_wr, max_sge), limits) = (wanted, self.kernel.describe_device_limits(self.card()));
         require(max_wr <= limits.max_qp_wr && max_sge <= limits.max_sge, EINVAL)?;
         if !has_ring {
@@ -167,21 +215,36 @@ impl Session<'_> {
     fn lay_out_mlx4_qp(&mut self, command: &ExCreateQp, holds: &mut Vec<Hold>) -> Result<Layout> {
         let part: mlx4::CreateQp = self.request.driver_part()?;
         let has_ring = command.qp_type != qp_type::XRC_INI && command.is_srq == 0;
-        let mut receive = self.size_mlx4_receive_ring((command.max_recv_wr, command.max_recv_sge), has_ring, part.inl_recv_sz)?;
+        let mut receive = self.size_mlx4_receive_ring(
+            (command.max_recv_wr, command.max_recv_sge),
+            has_ring,
+            part.inl_recv_sz,
+        )?;
         let limits = self.kernel.profile.limits;
-        let (log_entries, log_stride) = (u32::from(part.log_sq_bb_count), u32::from(part.log_sq_stride));
+        let (log_entries, log_stride) =
+            (u32::from(part.log_sq_bb_count), u32::from(part.log_sq_stride));
         require(log_entries <= limits.wqes.ilog2(), EINVAL)?;
-        require((6..=limits.send_wqe_size.next_power_of_two().ilog2()).contains(&log_stride), EINVAL)?;
-        let mut send = Ring { entries: 1 << log_entries, stride: 1 << log_stride, ..Ring::default() };
+        require(
+            (6..=limits.send_wqe_size.next_power_of_two().ilog2()).contains(&log_stride),
+            EINVAL,
+        )?;
+        let mut send =
+            Ring { entries: 1 << log_entries, stride: 1 << log_stride, ..Ring::default() };
 
-        let (send_size, receive_size) = (send.entries * send.stride, receive.map_or(0, |ring| ring.entries * ring.stride));
+        let (send_size, receive_size) =
+            (send.entries * send.stride, receive.map_or(0, |ring| ring.entries * ring.stride));
         holds.push(Arc::new(self.pin(part.buf_addr, (send_size + receive_size).into(), false)?));
         if let Some(receive) = &mut receive {
             receive.record = Some(self.map_record(part.db_addr, holds)?);
             // X14: the ring with the larger stride comes first.
-            if receive.stride > send.stride { send.offset = receive_size } else { receive.offset = send_size }
+            if receive.stride > send.stride {
+                send.offset = receive_size
+            } else {
+                receive.offset = send_size
+            }
         }
-        let (max_recv_wr, max_recv_sge) = receive.map_or((0, 0), |ring| (ring.entries, command.max_recv_sge.next_power_of_two()));
+        let (max_recv_wr, max_recv_sge) =
+            receive.map_or((0, 0), |ring| (ring.entries, command.max_recv_sge.next_power_of_two()));
         let queried = QpCap { max_recv_wr, max_recv_sge, ..Default::default() };
         let ExCreateQp { max_send_wr, max_send_sge, max_inline_data, .. } = *command;
         Ok(Layout {
@@ -197,15 +260,26 @@ impl Session<'_> {
     /// An XRC target is made as a kernel QP, with a send ring that nothing uses.
     fn size_xrc_target(&self, command: &ExCreateQp) -> Result<Layout> {
         self.size_mlx4_receive_ring((command.max_recv_wr, command.max_recv_sge), false, 0)?;
-        let (limits, largest) = (self.kernel.describe_device_limits(self.card()), self.kernel.profile.limits.send_wqe_size);
-        require(command.max_send_wr <= limits.max_qp_wr && command.max_send_sge <= limits.max_sge, EINVAL)?;
+        let (limits, largest) = (
+            self.kernel.describe_device_limits(self.card()),
+            self.kernel.profile.limits.send_wqe_size,
+        );
+        require(
+            command.max_send_wr <= limits.max_qp_wr && command.max_send_sge <= limits.max_sge,
+            EINVAL,
+        )?;
         require(command.max_inline_data <= largest - SEGMENT - INLINE_HEADER, EINVAL)?;
-        let size = SEGMENT + (command.max_send_sge * SEGMENT).max(command.max_inline_data + INLINE_HEADER);
+        let size =
+            SEGMENT + (command.max_send_sge * SEGMENT).max(command.max_inline_data + INLINE_HEADER);
         let stride = size.next_power_of_two();
         let (spare, sges) = (2048 / stride + 1, stride.min(largest) / SEGMENT - 1);
         let entries = (command.max_send_wr + spare).next_power_of_two();
         Ok(Layout {
-            granted: QpCap { max_send_wr: entries - spare, max_send_sge: sges.min(limits.max_sge), ..Default::default() },
+            granted: QpCap {
+                max_send_wr: entries - spare,
+                max_send_sge: sges.min(limits.max_sge),
+                ..Default::default()
+            },
             queried: QpCap { max_send_wr: entries, max_send_sge: sges, ..Default::default() },
             ..Layout::default()
         })
@@ -224,8 +298,10 @@ impl Session<'_> {
         require(command.max_send_sge.max(command.max_recv_sge) <= limits.sges, EINVAL)?;
         require(command.max_inline_data <= largest - header - INLINE_HEADER, EINVAL)?;
 
-        let segments = command.max_send_sge.max((command.max_inline_data + INLINE_HEADER).div_ceil(SEGMENT));
-        let (send_size, receive_size) = (header + segments * SEGMENT, SEGMENT + command.max_recv_sge * SEGMENT);
+        let segments =
+            command.max_send_sge.max((command.max_inline_data + INLINE_HEADER).div_ceil(SEGMENT));
+        let (send_size, receive_size) =
+            (header + segments * SEGMENT, SEGMENT + command.max_recv_sge * SEGMENT);
         require(send_size.max(receive_size) <= largest, EINVAL)?;
         let ring = |wanted: u32, size: u32, record| Ring {
             offset: 0,
@@ -258,7 +334,8 @@ impl Session<'_> {
     pub(super) fn open_qp(&mut self, command: OpenQp) -> Result<CreateQpResp> {
         let mut holds = Vec::new();
         let xrcd = self.depend_on(Kind::Xrcd, command.pd_handle, &mut holds).map_err(|_| EINVAL)?;
-        let is_in_domain = self.device().qps.get(&command.qpn).is_some_and(|qp| qp.xrcd == Some(xrcd));
+        let is_in_domain =
+            self.device().qps.get(&command.qpn).is_some_and(|qp| qp.xrcd == Some(xrcd));
         require(command.qp_type == qp_type::XRC_TGT && is_in_domain, EINVAL)?;
         let qp_handle = self.commit(Object::new(Kind::Qp, command.qpn, holds));
         // Linux gives a handle that was opened this way no file for its events.
@@ -267,7 +344,9 @@ impl Session<'_> {
     }
 
     pub(super) fn destroy_qp(&mut self, command: DestroyQp) -> Result<DestroyQpResp> {
-        Ok(DestroyQpResp { events_reported: self.destroy(Kind::Qp, command.qp_handle)?.async_events })
+        Ok(DestroyQpResp {
+            events_reported: self.destroy(Kind::Qp, command.qp_handle)?.async_events,
+        })
     }
 
     /// The number of the QP behind a handle, and the kernel's side of it.

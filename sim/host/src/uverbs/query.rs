@@ -70,10 +70,17 @@ impl Kernel {
         };
         match profile.family {
             // T15: an SRQ's stride is a power of two that fits the largest WQE.
-            Family::Tavor => QueryDeviceResp { max_srq_sge: (1 << limits.receive_wqe_size.ilog2()) / SEGMENT - 1, ..common },
+            Family::Tavor => QueryDeviceResp {
+                max_srq_sge: (1 << limits.receive_wqe_size.ilog2()) / SEGMENT - 1,
+                ..common
+            },
             Family::Arbel => common,
             Family::ConnectX => {
-                let windows = if profile.windows { MEM_WINDOW | MEM_WINDOW_TYPE_2B | MEM_MGT_EXTENSIONS } else { 0 };
+                let windows = if profile.windows {
+                    MEM_WINDOW | MEM_WINDOW_TYPE_2B | MEM_MGT_EXTENSIONS
+                } else {
+                    0
+                };
                 QueryDeviceResp {
                     device_cap_flags: (flags | windows | XRC | UD_IP_CSUM | RAW_IP_CSUM) as u32,
                     max_qp_wr: limits.wqes - MOST_SPARE_WQES,
@@ -111,8 +118,11 @@ impl Kernel {
             });
         }
         Ok(QueryPortResp {
-            port_cap_flags: port_cap::TRAP_SUP | port_cap::AUTO_MIGR_SUP | port_cap::SL_MAP_SUP
-                | port_cap::SYS_IMAGE_GUID_SUP | port_cap::CM_SUP,
+            port_cap_flags: port_cap::TRAP_SUP
+                | port_cap::AUTO_MIGR_SUP
+                | port_cap::SL_MAP_SUP
+                | port_cap::SYS_IMAGE_GUID_SUP
+                | port_cap::CM_SUP,
             bad_pkey_cntr: port.pkey_violations,
             qkey_viol_cntr: port.qkey_violations,
             pkey_tbl_len: limits.pkeys as u16,
@@ -136,7 +146,10 @@ impl Session<'_> {
         Ok(self.kernel.describe_device_limits(self.card()))
     }
 
-    pub(super) fn query_device_extended(&mut self, command: ExQueryDevice) -> Result<ExQueryDeviceResp> {
+    pub(super) fn query_device_extended(
+        &mut self,
+        command: ExQueryDevice,
+    ) -> Result<ExQueryDeviceResp> {
         require(command == ExQueryDevice::default(), EINVAL)?;
         let base = self.kernel.describe_device_limits(self.card());
         let mut reply = ExQueryDeviceResp {
@@ -146,7 +159,11 @@ impl Session<'_> {
             ..Default::default()
         };
         if !self.is_mlx4() {
-            return require(self.request.driver.is_empty() && self.request.driver_reply.length == 0, EINVAL).map(|()| reply);
+            return require(
+                self.request.driver.is_empty() && self.request.driver_reply.length == 0,
+                EINVAL,
+            )
+            .map(|()| reply);
         }
         let sent = &self.request.driver;
         require(sent.is_empty() || sent.get(..8).is_some_and(is_zero), EINVAL)?;
@@ -177,7 +194,11 @@ impl Session<'_> {
         ];
         let Some(length) = ends.into_iter().rfind(|&end| end <= room) else { return Ok(()) };
         let mut extras = Extras {
-            comp_mask: if profile.clock_khz > 0 && length > ends[0] { mlx4::query_mask::CORE_CLOCK_OFFSET } else { 0 },
+            comp_mask: if profile.clock_khz > 0 && length > ends[0] {
+                mlx4::query_mask::CORE_CLOCK_OFFSET
+            } else {
+                0
+            },
             response_length: length as u32,
             max_inl_recv_sz: profile.limits.sges * SEGMENT,
             ..Default::default()

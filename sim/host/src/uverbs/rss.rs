@@ -29,11 +29,20 @@ impl Session<'_> {
     fn take_wq_number(&mut self, size: u32) -> Result<(u32, Arc<Lease>)> {
         let open = self.context.wq_range.as_ref().and_then(|range| {
             let is_whole = range.numbers.strong_count() == range.used as usize;
-            Some((range.numbers.upgrade().filter(|numbers| is_whole && range.used < numbers.count())?, range.used))
+            Some((
+                range
+                    .numbers
+                    .upgrade()
+                    .filter(|numbers| is_whole && range.used < numbers.count())?,
+                range.used,
+            ))
         });
         let (numbers, used) = match open {
             Some(open) => require(size == 1, EINVAL).map(|()| open)?,
-            None => (Arc::new(self.device().qpns.take_run(size, |first| first.is_multiple_of(size))?), 0),
+            None => (
+                Arc::new(self.device().qpns.take_run(size, |first| first.is_multiple_of(size))?),
+                0,
+            ),
         };
         self.context.wq_range = Some(WqRange { numbers: Arc::downgrade(&numbers), used: used + 1 });
         Ok((numbers.first() + used, numbers))
@@ -51,9 +60,15 @@ impl Session<'_> {
             && (part.comp_mask, part.reserved) == (0, [0; 3])
             && u32::from(part.log_range_size) <= LARGEST_TABLE.ilog2();
         require(is_known, EOPNOTSUPP)?;
-        let ring = self.size_mlx4_receive_ring((command.max_wr, command.max_sge), true, 0)?.ok_or(EINVAL)?;
+        let ring = self
+            .size_mlx4_receive_ring((command.max_wr, command.max_sge), true, 0)?
+            .ok_or(EINVAL)?;
         let unused_send_wqe = 64;
-        holds.push(Arc::new(self.pin(part.buf_addr, (ring.entries * ring.stride + unused_send_wqe).into(), false)?));
+        holds.push(Arc::new(self.pin(
+            part.buf_addr,
+            (ring.entries * ring.stride + unused_send_wqe).into(),
+            false,
+        )?));
         self.map_record(part.db_addr, &mut holds)?;
         let (wqn, numbers) = self.take_wq_number(1 << part.log_range_size)?;
         holds.push(numbers);
@@ -73,13 +88,21 @@ impl Session<'_> {
         use wq_attr_mask::{CURR_STATE, FLAGS, STATE};
         let has = |flag| command.attr_mask & flag != 0;
         require((1..=STATE | CURR_STATE | FLAGS).contains(&command.attr_mask), EINVAL)?;
-        let Detail::Wq { state } = self.object(Kind::Wq, command.wq_handle)?.detail else { return Err(EIO) };
+        let Detail::Wq { state } = self.object(Kind::Wq, command.wq_handle)?.detail else {
+            return Err(EIO);
+        };
         let from = if has(CURR_STATE) { command.curr_wq_state } else { state };
         let to = if has(STATE) { command.wq_state } else { from };
         require(from.max(to) <= wq_state::ERR, EINVAL)?;
         let part: mlx4::ModifyWq = self.request.exact_driver_part()?;
         require(part == mlx4::ModifyWq::default() && !has(FLAGS), EOPNOTSUPP)?;
-        require(!matches!((from, to), (wq_state::ERR, wq_state::RDY) | (wq_state::RESET, wq_state::ERR)), EINVAL)?;
+        require(
+            !matches!(
+                (from, to),
+                (wq_state::ERR, wq_state::RDY) | (wq_state::RESET, wq_state::ERR)
+            ),
+            EINVAL,
+        )?;
         self.object(Kind::Wq, command.wq_handle)?.detail = Detail::Wq { state: to };
         Ok(())
     }
@@ -87,10 +110,16 @@ impl Session<'_> {
     pub(super) fn destroy_wq(&mut self, command: ExDestroyWq) -> Result<ExDestroyWqResp> {
         require(command.comp_mask == 0, EOPNOTSUPP)?;
         self.destroy(Kind::Wq, command.wq_handle)?;
-        Ok(ExDestroyWqResp { response_length: self.request.reply_length::<ExDestroyWqResp>(), ..Default::default() })
+        Ok(ExDestroyWqResp {
+            response_length: self.request.reply_length::<ExDestroyWqResp>(),
+            ..Default::default()
+        })
     }
 
-    pub(super) fn create_table(&mut self, command: ExCreateRwqIndTable) -> Result<ExCreateRwqIndTableResp> {
+    pub(super) fn create_table(
+        &mut self,
+        command: ExCreateRwqIndTable,
+    ) -> Result<ExCreateRwqIndTableResp> {
         require(command.comp_mask == 0, EOPNOTSUPP)?;
         require(command.log_ind_tbl_size <= MAX_LOG_IND_TBL_SIZE, EINVAL)?;
         let size = 1u32 << command.log_ind_tbl_size;
@@ -99,13 +128,20 @@ impl Session<'_> {
         require(is_zero(rest), EOPNOTSUPP)?;
         let handles: Vec<u32> = list.chunks(size_of::<u32>()).map(|bytes| split(bytes).0).collect();
         let mut holds = Vec::new();
-        let numbers: Vec<u32> = handles.into_iter().map(|handle| self.depend_on(Kind::Wq, handle, &mut holds)).collect::<Result<_>>()?;
+        let numbers: Vec<u32> = handles
+            .into_iter()
+            .map(|handle| self.depend_on(Kind::Wq, handle, &mut holds))
+            .collect::<Result<_>>()?;
 
         require(is_zero(&self.request.driver), EOPNOTSUPP)?;
-        let is_a_run = numbers[0].is_multiple_of(size) && numbers.iter().copied().eq(numbers[0]..numbers[0] + size);
+        let is_a_run = numbers[0].is_multiple_of(size)
+            && numbers.iter().copied().eq(numbers[0]..numbers[0] + size);
         require(size <= LARGEST_TABLE && is_a_run, EINVAL)?;
         if self.request.driver_reply.length > 0 {
-            require(self.request.driver_reply.length >= size_of::<mlx4::CreateRwqIndTblResp>(), EINVAL)?;
+            require(
+                self.request.driver_reply.length >= size_of::<mlx4::CreateRwqIndTblResp>(),
+                EINVAL,
+            )?;
             self.driver_reply((size_of::<u32>() as u32).as_bytes())?;
         }
         Ok(ExCreateRwqIndTableResp {
@@ -125,9 +161,13 @@ impl Session<'_> {
         let part: mlx4::CreateQpRss = self.request.exact_driver_part()?;
         let fields = part.rx_hash_fields_mask;
         let uses = |pairs: [u64; 2]| fields & (pairs[0] | pairs[1]) != 0;
-        let has_whole_pairs = [ADDRESSES, PORTS].as_flattened().iter().all(|&pair| [0, pair].contains(&(fields & pair)));
+        let has_whole_pairs = [ADDRESSES, PORTS]
+            .as_flattened()
+            .iter()
+            .all(|&pair| [0, pair].contains(&(fields & pair)));
         let is_known = (part.comp_mask, part.reserved1, part.reserved) == (0, 0, [0; 7])
-            && (command.qp_type, command.create_flags, command.max_send_wr) == (qp_type::RAW_PACKET, 0, 0)
+            && (command.qp_type, command.create_flags, command.max_send_wr)
+                == (qp_type::RAW_PACKET, 0, 0)
             && part.rx_hash_function == mlx4::rx_hash_function::TOEPLITZ
             && fields & !HASH_FIELDS == 0
             && has_whole_pairs

@@ -20,7 +20,9 @@ pub fn is_allowed(kind: u8, from: u8, to: u8, mask: u32) -> bool {
     let Some((required, optional)) = attributes(kind, from, to) else { return false };
     let required = relevant(kind, required);
     let may_claim_state = matches!(from, RTR | RTS | SQD | SQE);
-    (may_claim_state || mask & CUR_STATE == 0) && mask & required == required && mask & !(required | optional | STATE) == 0
+    (may_claim_state || mask & CUR_STATE == 0)
+        && mask & required == required
+        && mask & !(required | optional | STATE) == 0
 }
 
 /// The required and the optional attributes, if the transition exists.
@@ -33,7 +35,11 @@ fn attributes(kind: u8, from: u8, to: u8) -> Option<(u32, u32)> {
     };
     let only_raw = |mask| if kind == RAW_PACKET { mask } else { 0 };
     let initial = by_kind(PKEY_INDEX | PORT | QKEY, PKEY_INDEX | PORT | ACCESS_FLAGS, 0);
-    let sending = by_kind(CUR_STATE | QKEY, CUR_STATE | ALT_PATH | ACCESS_FLAGS | PATH_MIG_STATE, MIN_RNR_TIMER);
+    let sending = by_kind(
+        CUR_STATE | QKEY,
+        CUR_STATE | ALT_PATH | ACCESS_FLAGS | PATH_MIG_STATE,
+        MIN_RNR_TIMER,
+    );
     Some(match (from, to) {
         (RESET, ERR) => return None,
         (_, RESET | ERR) => (0, 0),
@@ -43,7 +49,9 @@ fn attributes(kind: u8, from: u8, to: u8) -> Option<(u32, u32)> {
             by_kind(0, AV | PATH_MTU | DEST_QPN | RQ_PSN, RESPONDER),
             by_kind(PKEY_INDEX | QKEY, ALT_PATH | ACCESS_FLAGS | PKEY_INDEX, 0),
         ),
-        (RTR, RTS) => (by_kind(SQ_PSN, SQ_PSN, TIMEOUT | REQUESTER), sending | only_raw(RATE_LIMIT)),
+        (RTR, RTS) => {
+            (by_kind(SQ_PSN, SQ_PSN, TIMEOUT | REQUESTER), sending | only_raw(RATE_LIMIT))
+        }
         (RTS, RTS) => (0, sending | only_raw(RATE_LIMIT)),
         (SQD, RTS) => (0, sending),
         (RTS, SQD) => (0, by_kind(EN_SQD_ASYNC_NOTIFY, EN_SQD_ASYNC_NOTIFY, 0)),
@@ -51,7 +59,9 @@ fn attributes(kind: u8, from: u8, to: u8) -> Option<(u32, u32)> {
             let path = AV | ALT_PATH | ACCESS_FLAGS | PKEY_INDEX | PATH_MIG_STATE;
             (0, by_kind(PKEY_INDEX | QKEY, path, PORT | TIMEOUT | REQUESTER | RESPONDER))
         }
-        (SQE, RTS) if matches!(kind, UD | UC) => (0, by_kind(CUR_STATE | QKEY, CUR_STATE | ACCESS_FLAGS, 0)),
+        (SQE, RTS) if matches!(kind, UD | UC) => {
+            (0, by_kind(CUR_STATE | QKEY, CUR_STATE | ACCESS_FLAGS, 0))
+        }
         (SQE, RTS) => (0, 0),
         _ => return None,
     })
