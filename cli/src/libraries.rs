@@ -4,7 +4,7 @@
 //! loader's `$PLATFORM` token, so one environment serves 64-bit and 32-bit programs alike.
 
 mod architecture;
-mod cache;
+pub mod cache;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
