@@ -1,12 +1,11 @@
 //! The host's side of one command: its streams, signals and status.
 
-use std::env;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::mpsc;
-use std::thread;
 use std::time::Duration;
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::Mode;
@@ -43,7 +42,7 @@ pub fn job(request: &Request) -> Result<Job> {
 /// Runs `job` in a guest that has started.
 pub fn run(machine: &mut Machine, job: Job) -> Result<ExitStatus> {
     let agent = machine.sender()?;
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let mut signals = Signals::new(signals_to_pass_on())?;
     let (wanted, requests) = mpsc::channel();
     // If the guest has gone, sending fails, and `receive` says why. Sending has a thread of its
     // own because a hung guest would block it.
@@ -64,6 +63,15 @@ pub fn run(machine: &mut Machine, job: Job) -> Result<ExitStatus> {
             other => bail!("the guest sent {other:?}"),
         }
     }
+}
+
+/// A signal that this process was told to ignore, as by `nohup`, must not reach the command.
+fn signals_to_pass_on() -> impl Iterator<Item = i32> {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
+    let signals = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter();
+    signals.filter(move |signal| ignored >> (signal - 1) & 1 == 0)
 }
 
 /// The next bytes of standard input; none at its end.
