@@ -15,10 +15,7 @@ use gilboa_lab::results::history::History;
 use gilboa_lab::results::record::{Outcome, Run};
 use gilboa_lab::runner::{self, Candidate, Launcher, Progress, Setup};
 use gilboa_sim_engine::Model;
-
-/// What `gilboa run --sim` tells its descendants.
-const CARD_VARIABLE: &str = "GILBOA_SIM_CARD";
-const SOCKET_VARIABLE: &str = "GILBOA_SIM_SOCKET";
+use gilboa_sim_wire::{CARD_VARIABLE, DIRECTORY_VARIABLE};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -135,10 +132,10 @@ fn warn(text: &str) {
     io::stderr().write_all(text.as_bytes()).ok();
 }
 
-/// The simulated card that this process sees. In the virtual machine there is no socket.
+/// The simulated card that this process sees. In the virtual machine there is no fabric to join.
 fn simulated_card() -> Option<String> {
     let card = env::var(CARD_VARIABLE).ok()?;
-    Some(if env::var_os(SOCKET_VARIABLE).is_some() { card } else { format!("{card} --vm") })
+    Some(if env::var_os(DIRECTORY_VARIABLE).is_some() { card } else { format!("{card} --vm") })
 }
 
 impl PlanArgs {
@@ -182,7 +179,8 @@ impl RunArgs {
             required: self.gilboa32.is_some(),
         };
         let candidates = vec![Candidate { command: gilboa, required: true }, gilboa32];
-        Ok(Setup { launcher, candidates, fabric: env::var(SOCKET_VARIABLE).ok() })
+        let fabric = env::var(DIRECTORY_VARIABLE).ok();
+        Ok(Setup { launcher, candidates, fabric, probes: self.sim.is_none() })
     }
 }
 

@@ -146,7 +146,7 @@ pub struct Job {
     /// 0 is the server; the clients follow.
     pub role: u8,
     pub provider: Provider,
-    /// The socket of the simulated fabric to join.
+    /// The directory of the simulated fabric to join.
     pub fabric: Option<String>,
     pub device: String,
     pub port: u8,

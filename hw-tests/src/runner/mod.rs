@@ -31,8 +31,10 @@ pub struct Setup {
     pub launcher: Launcher,
     /// Where `gilboa` may be on the nodes. The first of each word size is used.
     pub candidates: Vec<Candidate>,
-    /// The socket of a simulated fabric that every end joins.
+    /// The directory of a simulated fabric that every end joins.
     pub fabric: Option<String>,
+    /// Whether the probes run. They break rules on purpose, for which the simulator fails a run.
+    pub probes: bool,
 }
 
 /// A cell that has just ended.
@@ -80,7 +82,16 @@ pub fn run(
     let rounds = roster::rounds(&nodes, plan);
     let seatings = rounds.iter().flatten().map(|[servers, clients]| servers.len() * clients.len());
     let total = seatings.sum::<usize>() * plan.tests.len();
-    let runner = Runner { plan, pool, job, trends, show, total, done: AtomicUsize::new(0) };
+    let runner = Runner {
+        plan,
+        pool,
+        job,
+        trends,
+        show,
+        probes: setup.probes,
+        total,
+        done: AtomicUsize::new(0),
+    };
 
     let (mut ends, mut cells) = (Vec::new(), Vec::new());
     for round in rounds {
@@ -123,6 +134,7 @@ struct Runner<'a> {
     job: Job,
     trends: &'a Trends,
     show: &'a (dyn Fn(Progress) + Sync),
+    probes: bool,
     total: usize,
     done: AtomicUsize,
 }
@@ -171,7 +183,12 @@ impl Runner<'_> {
         seats: [&Seat; 2],
         observations: &mut Vec<String>,
     ) -> Result<Vec<Figure>, Trouble> {
-        let performance = conduct(&self.pool, &self.parts(test, seats)?)?;
+        let parts = self.parts(test, seats)?;
+        if test.name.starts_with("probe/") && !self.probes {
+            let reason = "a probe needs a real card: a simulated one only repeats the inference";
+            return Err(Trouble::new(Outcome::Skipped, reason));
+        }
+        let performance = conduct(&self.pool, &parts)?;
         let mut figures = Vec::new();
         for verdict in performance.verdicts {
             if let Verdict::Passed(measured, seen) = verdict {
