@@ -46,6 +46,12 @@ pub struct Device {
 impl Device {
     pub fn new(profile: &Profile, card: usize) -> Self {
         let limits = &profile.limits;
+        // The firmware keeps the first numbers. mlx4 also sets half of all aside for Ethernet and FCoE.
+        let qpns = if profile.family == Family::ConnectX {
+            0x48..limits.qps / 2
+        } else {
+            0x400..limits.qps
+        };
         Self {
             name: profile.family.device_name(card),
             has_failed: false,
@@ -56,7 +62,7 @@ impl Device {
             key_indices: Numbers::new(0x200..limits.keys),
             cqns: Numbers::new(0x80..limits.cqs),
             srqns: Numbers::new(0x40..limits.srqs),
-            qpns: Numbers::new(0x48..limits.qps),
+            qpns: Numbers::new(qpns),
             regions: HashMap::new(),
             qps: HashMap::new(),
             shared_xrcds: HashMap::new(),

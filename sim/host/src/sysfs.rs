@@ -254,8 +254,8 @@ impl Kernel {
                 ),
             ],
         );
-        for index in 0..attributes.gid_tbl_len as usize {
-            let gid = port.gids.get(index).map(|entry| entry.gid);
+        for index in 0..attributes.gid_tbl_len {
+            let gid = self.gid(card, number, index).ok().map(|entry| entry.gid);
             plan.texts(
                 directory,
                 [(&format!("gids/{index}"), colon_separated(&gid.unwrap_or_default(), 2))],

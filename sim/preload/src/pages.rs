@@ -121,5 +121,12 @@ pub fn populate(address: usize, length: usize, writable: bool) -> bool {
     let advice =
         if writable && !is_watched { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
     // Before Linux 5.14 that advice is unknown, and we can tell only whether the pages are mapped.
-    advise(length, if advise(0, advice) { advice } else { libc::MADV_NORMAL })
+    let is_known = advise(0, advice);
+    if is_known && advise(length, advice) {
+        return true;
+    }
+    // Linux 6.1 forces a pin that is only for reading past the pages' protection.
+    let is_forced =
+        !writable && std::io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL);
+    (is_forced || !is_known) && advise(length, libc::MADV_NORMAL)
 }

@@ -36,6 +36,8 @@ pub struct Context {
     /// The address of each page of an Arbel's table of doorbell records.
     pub(super) table_pages: HashMap<u64, u64>,
     pub(super) wq_range: Option<WqRange>,
+    /// Whether it tried the ioctl method that creates QPs, whose extra checks it then gets.
+    pub(super) prefers_qp_method: bool,
     has_rung: bool,
 }
 
@@ -52,6 +54,7 @@ impl Context {
             record_pages: HashMap::new(),
             table_pages: HashMap::new(),
             wq_range: None,
+            prefers_qp_method: false,
             has_rung: false,
         }
     }

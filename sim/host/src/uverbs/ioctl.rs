@@ -103,6 +103,10 @@ impl Session<'_> {
             (object::ASYNC_EVENT, async_event_method::ALLOC) => {
                 ("IoctlAllocAsyncEvent", Stage::Driver, Self::async_file_method)
             }
+            (object::QP, qp_method::CREATE) => {
+                self.context.prefers_qp_method = true;
+                return Err(EPROTONOSUPPORT);
+            }
             _ => return Err(EPROTONOSUPPORT),
         };
         self.recorded(name, stage, |session| {
@@ -191,7 +195,7 @@ impl Session<'_> {
     }
 
     fn gid_entry(&self, port: u8, index: u32) -> Result<GidEntry> {
-        let gid = self.source_gid(port, index)?.gid;
+        let gid = self.kernel.gid(self.card(), port, index)?.gid;
         let interface = self.kernel.interface_of(self.card(), port, gid);
         Ok(GidEntry {
             gid: zerocopy::transmute!(gid),

@@ -1,6 +1,6 @@
 //! Changing and querying a QP, and its multicast groups.
 
-use gilboa_sim_engine::{Access, Gid, GidEntry, Grh, Path, QpAttributes, QpState};
+use gilboa_sim_engine::{Access, Gid, Grh, Path, QpAttributes, QpState};
 use gilboa_uverbs_abi::qp_attr_mask::*;
 use gilboa_uverbs_abi::*;
 
@@ -75,12 +75,6 @@ fn normalised(path: QpDest) -> QpDest {
 }
 
 impl Session<'_> {
-    pub(super) fn source_gid(&self, port: u8, index: u32) -> Result<GidEntry> {
-        let port = self.kernel.fabric.port(self.card(), port).ok_or(EINVAL)?;
-        require(index < self.kernel.profile.limits.gids, EINVAL)?;
-        port.gids.get(index as usize).copied().ok_or(ENODATA)
-    }
-
     /// Checks a path, and on Ethernet finds its MAC and VLAN (X24).
     fn resolve_path(&self, path: QpDest) -> Result<Path> {
         let QpDest {
@@ -98,7 +92,7 @@ impl Session<'_> {
         if path.is_global == 0 {
             return require(!self.kernel.profile.ethernet, EINVAL).map(|()| resolved);
         }
-        let source = self.source_gid(port_num, sgid_index.into())?;
+        let source = self.kernel.gid(self.card(), port_num, sgid_index.into())?;
         resolved.grh = Some(Grh { dgid, sgid_index, hop_limit, traffic_class, flow_label });
         if let Some(interface) = self.kernel.interface_of(self.card(), port_num, source.gid) {
             resolved = Path {
@@ -155,7 +149,6 @@ impl Session<'_> {
         let (profile, has) = (&self.kernel.profile, |flag| command.attr_mask & flag != 0);
         let fits = !(has(PORT) && kind == qp_type::RAW_PACKET && !profile.ethernet
             || has(PKEY_INDEX) && u32::from(command.pkey_index) >= profile.limits.pkeys
-            || has(ALT_PATH) && u32::from(command.alt_pkey_index) >= profile.limits.pkeys
             || has(MAX_QP_RD_ATOMIC)
                 && u32::from(command.max_rd_atomic) > profile.limits.initiator_depth
             || has(MAX_DEST_RD_ATOMIC)
@@ -167,7 +160,8 @@ impl Session<'_> {
 
     fn change_qp(&mut self, mut command: ModifyQp) -> Result<()> {
         let (number, qp) = self.qp(command.qp_handle)?;
-        let (kind, is_rss, old) = (qp.kind, qp.is_rss, qp.attributes);
+        let (kind, is_rss, old, old_depth) =
+            (qp.kind, qp.is_rss, qp.attributes, qp.responder_depth);
         self.check_ports_and_states(&mut command, old.port_num)?;
         command.attr_mask = transitions::relevant(kind, command.attr_mask);
         let has = |flag| command.attr_mask & flag != 0;
@@ -190,10 +184,19 @@ impl Session<'_> {
         if (from, to) == (qp_state::RESET, qp_state::RESET) {
             return Ok(());
         }
-        let new = QueryQpResp {
+        if has(ALT_PATH) && u32::from(command.alt_pkey_index) >= self.kernel.profile.limits.pkeys {
+            // On the way to RTR, mlx4_ib gives up with the 0 that an earlier step left as its result.
+            return require(self.is_mlx4() && to == qp_state::RTR, EINVAL);
+        }
+        let depth = if has(MAX_DEST_RD_ATOMIC) { command.max_dest_rd_atomic } else { old_depth };
+        let mut new = QueryQpResp {
             qp_state: to,
             ..merged(if from == qp_state::RESET { sizes_of(old) } else { old }, &command)
         };
+        if self.is_mlx4() && has(RNR_RETRY) && has(RETRY_CNT) {
+            // mlx4_ib does not mask the one, which so spills into the other.
+            new.retry_cnt |= command.rnr_retry >> 3 & 7;
+        }
         if !is_rss {
             let present = self.kernel.fabric.query_qp(self.card(), number)?;
             // The driver names the transition by the state that it believes the QP to be in.
@@ -210,11 +213,12 @@ impl Session<'_> {
                     present.receive_psn
                 },
                 notify_drained: has(EN_SQD_ASYNC_NOTIFY) && command.en_sqd_async_notify != 0,
-                ..for_the_card(&new)
+                ..for_the_card(&new, depth)
             };
             self.kernel.fabric.modify_qp(self.context.card, number, attributes)?;
         }
-        self.qp(command.qp_handle)?.1.attributes = new;
+        let (_, qp) = self.qp(command.qp_handle)?;
+        (qp.attributes, qp.responder_depth) = (new, depth);
         Ok(())
     }
 
@@ -250,7 +254,27 @@ impl Session<'_> {
             }
             _ => reply.dest.port_num = set.port_num,
         }
+        if !matches!(kind, qp_type::UD | qp_type::RAW_PACKET) {
+            for path in
+                [&mut reply.dest, &mut reply.alt_dest].into_iter().filter(|path| path.port_num != 0)
+            {
+                path.static_rate = self.kept_rate(path.static_rate);
+            }
+        }
         Ok(reply)
+    }
+
+    /// The static rate that a card keeps for the one asked. Tavor and Arbel know only the port's
+    /// own rate and their slowest.
+    fn kept_rate(&self, asked: u8) -> u8 {
+        // The codes for 2.5, 5, 10, 20 and 120 Gb/s.
+        let (slowest, five, sdr, ddr, fastest) = (2, 5, 3, 6, 10);
+        let own = if self.kernel.profile.speed == 1 { sdr } else { ddr };
+        match asked {
+            _ if self.is_mlx4() => asked.min(fastest),
+            _ if asked != own && [slowest, five, sdr].contains(&asked) => slowest,
+            _ => own,
+        }
     }
 
     fn groups(&mut self, handle: u32) -> Result<&mut Vec<(Gid, u16)>> {
@@ -314,9 +338,9 @@ fn sizes_of(attributes: QueryQpResp) -> QueryQpResp {
 }
 
 /// The attributes that the card does not change by itself.
-fn for_the_card(set: &QueryQpResp) -> QpAttributes {
+fn for_the_card(set: &QueryQpResp, responder_depth: u8) -> QpAttributes {
     // C23: with no room to answer them, reads and atomics are not allowed.
-    let allowed = if set.max_dest_rd_atomic == 0 { access::REMOTE_WRITE } else { u32::MAX };
+    let allowed = if responder_depth == 0 { access::REMOTE_WRITE } else { u32::MAX };
     QpAttributes {
         state: STATES[usize::from(set.qp_state)],
         port: set.port_num,

@@ -31,6 +31,8 @@ pub struct Qp {
     pub(super) is_rss: bool,
     /// Its sizes, and its attributes as they were last set.
     pub(super) attributes: QueryQpResp,
+    /// The last `max_dest_rd_atomic`, which the drivers remember across a reset.
+    pub(super) responder_depth: u8,
     _number: Lease,
 }
 
@@ -77,6 +79,14 @@ impl Session<'_> {
         let mut context = self.find_qp_parents(&command, &mut holds)?;
         require(command.create_flags & !KNOWN_FLAGS == 0, EINVAL)?;
         require(command.create_flags & SOURCE_QPN == 0 || self.may_use_raw_network(), EPERM)?;
+        if self.context.prefers_qp_method {
+            let fitting = match command.qp_type {
+                qp_type::RAW_PACKET | qp_type::DRIVER => u32::MAX,
+                qp_type::UD => !(qp_create_flags::SCATTER_FCS | qp_create_flags::CVLAN_STRIPPING),
+                _ => 0,
+            };
+            require(command.create_flags & !SOURCE_QPN & !fitting == 0, EINVAL)?;
+        }
         let allowed = if self.is_mlx4() { qp_create_flags::BLOCK_MULTICAST_LOOPBACK } else { 0 };
         require(command.create_flags & !allowed == 0, EOPNOTSUPP)?;
         context.transport = transport?;
@@ -120,9 +130,17 @@ impl Session<'_> {
             sq_sig_all,
             ..Default::default()
         };
-        self.device()
-            .qps
-            .insert(qpn, Qp { kind: command.qp_type, xrcd, is_rss, attributes, _number: lease });
+        self.device().qps.insert(
+            qpn,
+            Qp {
+                kind: command.qp_type,
+                xrcd,
+                is_rss,
+                attributes,
+                responder_depth: 0,
+                _number: lease,
+            },
+        );
         let QpCap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
             layout.granted;
         let qp_handle = self.commit(object);

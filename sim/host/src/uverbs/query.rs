@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use gilboa_sim_engine::{Family, VENDOR_OUI, node_guid};
+use gilboa_sim_engine::{Family, GidEntry, VENDOR_OUI, node_guid};
 use gilboa_uverbs_abi::device_cap::*;
 use gilboa_uverbs_abi::*;
 use zerocopy::IntoBytes;
@@ -94,6 +94,16 @@ impl Kernel {
         }
     }
 
+    /// An entry of a port's GID table. On InfiniBand an unused one is valid too: the drivers put
+    /// the subnet prefix before a GUID of zero.
+    pub(crate) fn gid(&self, card: usize, port: u8, index: u32) -> Result<GidEntry> {
+        let port = self.fabric.port(card, port).ok_or(EINVAL)?;
+        require(index < self.profile.limits.gids, EINVAL)?;
+        let mut unused = port.gids.first().copied().filter(|_| !self.profile.ethernet);
+        unused.iter_mut().for_each(|entry| entry.gid[8..].fill(0));
+        port.gids.get(index as usize).copied().or(unused).ok_or(ENODATA)
+    }
+
     pub(crate) fn describe_port(&self, card: usize, number: u8) -> Result<QueryPortResp> {
         let (port, limits) = (self.fabric.port(card, number).ok_or(EINVAL)?, &self.profile.limits);
         let common = QueryPortResp {
@@ -117,8 +127,10 @@ impl Kernel {
                 ..common
             });
         }
+        let past_qdr = if self.profile.speed > 4 { port_cap::EXTENDED_SPEEDS_SUP } else { 0 };
         Ok(QueryPortResp {
-            port_cap_flags: port_cap::TRAP_SUP
+            port_cap_flags: past_qdr
+                | port_cap::TRAP_SUP
                 | port_cap::AUTO_MIGR_SUP
                 | port_cap::SL_MAP_SUP
                 | port_cap::SYS_IMAGE_GUID_SUP
