@@ -26,7 +26,7 @@ pub struct Request<'a> {
     pub command: &'a [OsString],
     /// What to add to this process's environment.
     pub environment: Vec<(OsString, OsString)>,
-    /// Whether to withhold CAP_NET_RAW.
+    /// Whether to withhold CAP_NET_RAW, and keep this process's limit on locked memory.
     pub unprivileged: bool,
     /// The limit on locked memory, in bytes.
     pub memlock: Option<u64>,

@@ -109,8 +109,6 @@ pub fn running(profile: &Profile, setup: &[u8]) -> Vec<u8> {
 /// The answer to QUERY_DEV_LIM, which ConnectX calls QUERY_DEV_CAP.
 pub fn device(profile: &Profile) -> Vec<u8> {
     let limits = &profile.limits;
-    // Tavor's keys are their indices, and 0x100 must stay unused: it ends a scatter list (C6).
-    let log_reserved_keys = if profile.family == Family::Tavor { 9 } else { 4 };
     let mut answer = vec![0; ANSWER_SIZE];
     answer.set_all(&[
         (Field::byte(0x10), log(limits.srq_wqes)),
@@ -139,7 +137,8 @@ pub fn device(profile: &Profile) -> Vec<u8> {
         (Field::byte(0x14), 6 << 4),
         (Field::byte(0x1a), 7),
         (Field::byte(0x20), 4 << 4),
-        (Field::byte(0x22), log_reserved_keys),
+        // Tavor's keys are their indices, and 0x100 must stay unused: it ends a scatter list (C6).
+        (Field::byte(0x22), 9),
         // The UARs and PDs that it keeps.
         (Field::byte(0x48), 1 << 4),
         (Field::byte(0x64), 4 << 4),
@@ -168,6 +167,8 @@ fn mthca_device(profile: &Profile, answer: &mut [u8]) -> [u32; 10] {
         (Field::byte(0x13), log(profile.limits.qps)),
         (Field::byte(0x1f), 6),
         (Field::byte(0x27), 15),
+        // Static rates: the port's own, and the slowest.
+        (Field::half(0x3c), 0b11),
         (FEATURES, COMMON_FEATURES),
     ]);
     // EEC, QPC, their extensions, EQC, CQC, SRQC, UAR scratch, MTT and MPT.
@@ -176,6 +177,7 @@ fn mthca_device(profile: &Profile, answer: &mut [u8]) -> [u32; 10] {
 
 fn connectx_device(profile: &Profile, answer: &mut [u8]) -> [u32; 10] {
     const XRC: u32 = 1 << 3;
+    const IP_CHECKSUMS: u32 = 1 << 7;
     const WINDOWS: u32 = 1 << 16;
     /// Type 2B windows, local and remote invalidation, and fast registration.
     const KEY_FEATURES: u32 = 1 << 1 | 1 << 6 | 1 << 7 | 1 << 9 | 1 << 11;
@@ -191,7 +193,7 @@ fn connectx_device(profile: &Profile, answer: &mut [u8]) -> [u32; 10] {
         (Field::half(0x3c), 0xff81),
         (Field::byte(0x3e), only_if(has_clock, 0x80)),
         (Field::bits(0x40, 30, 1), (profile.cqe_size == 64).into()),
-        (FEATURES, COMMON_FEATURES | XRC | only_if(profile.windows, WINDOWS)),
+        (FEATURES, COMMON_FEATURES | XRC | IP_CHECKSUMS | only_if(profile.windows, WINDOWS)),
         // The XRC domains that it keeps, and the log of all.
         (Field::half(0x66), 1 << 12 | 16),
         (Field::word(0x94), only_if(profile.windows, KEY_FEATURES)),

@@ -83,9 +83,8 @@ impl Card<'_> {
     }
 
     fn port_info(&self, data: &mut [u8], number: u8, port: &Port) {
-        /// Traps, automatic migration, SL mapping, LED info, a system image GUID, communication
-        /// management, vendor class, capability mask notices and client reregistration.
-        const CAPABILITIES: u32 = 0x0251_0868;
+        /// Traps, automatic migration, SL mapping, a system image GUID, and communication management.
+        const CAPABILITIES: u32 = 0x0001_0868;
         const EXTENDED_SPEEDS: u32 = 1 << 14;
         const QDR: u32 = 4;
         const SUBNET_MANAGER_LID: u32 = 1;

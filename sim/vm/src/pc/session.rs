@@ -10,7 +10,7 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result, bail};
 use rustix::fs::Mode;
 use rustix::process;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
 use super::channel::{CHUNK, Job, Message, Sender};
@@ -24,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub fn job(request: &Request) -> Result<Job> {
     let umask = process::umask(Mode::empty());
     process::umask(umask);
+    let own_limit = process::getrlimit(process::Resource::Memlock).current;
     Ok(Job {
         command: request.command.to_vec(),
         environment: env::vars_os().chain(request.environment.iter().cloned()).collect(),
@@ -35,7 +36,7 @@ pub fn job(request: &Request) -> Result<Job> {
         umask: umask.as_raw_mode(),
         terminals: [io::stdout().is_terminal(), io::stderr().is_terminal()],
         unprivileged: request.unprivileged,
-        memlock: request.memlock,
+        memlock: request.memlock.or(own_limit.filter(|_| request.unprivileged)),
     })
 }
 
@@ -70,7 +71,7 @@ fn signals_to_pass_on() -> impl Iterator<Item = i32> {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
     let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
-    let signals = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter();
+    let signals = [SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter();
     signals.filter(move |signal| ignored >> (signal - 1) & 1 == 0)
 }
 
