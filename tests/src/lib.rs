@@ -1,6 +1,7 @@
 //! What the end-to-end tests share: finding the command, and running things with a deadline.
 
 pub mod checked;
+pub mod guest;
 pub mod headers;
 pub mod i686;
 pub mod tree;

@@ -1,0 +1,14 @@
+//! What the tests of `--vm` share.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Waits until no other test of this executable runs a guest: each keeps two cores busy.
+pub fn one_at_a_time() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether this is a copy that [`rerun_under`](crate::rerun_under) has started.
+pub fn is_copy() -> bool {
+    std::env::var_os(crate::INNER_CASE).is_some()
+}
