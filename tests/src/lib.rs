@@ -4,6 +4,8 @@ pub mod checked;
 pub mod guest;
 pub mod headers;
 pub mod i686;
+pub mod pair;
+pub mod simulator;
 pub mod tree;
 
 use std::env;
