@@ -135,7 +135,7 @@ pub enum Transport {
     Xrc,
     /// Raw Ethernet frames.
     RawPacket,
-    /// A kernel's QP0 or QP1. It takes doorbells and flushes, and its sends complete and go nowhere.
+    /// A kernel's QP0 or QP1. It takes doorbells and flushes. Its sends complete and go nowhere.
     Management,
 }
 

@@ -35,7 +35,7 @@ pub enum Model {
 
 /// A name that is no [`Model`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("unknown card {0:?}: choose one of {names}", names = Model::ALL.map(Model::name).join(", "))]
+#[error("unknown card {0:?}: choose one of {all}", all = Model::ALL.map(Model::name).join(", "))]
 pub struct UnknownModel(String);
 
 /// The fixed facts of a [`Model`].
@@ -67,6 +67,8 @@ pub struct Profile {
     pub clock_khz: u32,
     /// Whether it has memory windows and the invalidation requests.
     pub windows: bool,
+    /// Whether a receive error in a ring's last slot has the address -1 (A9).
+    pub misreports_last_slot: bool,
     /// How much of each resource it has.
     pub limits: Limits,
 }
@@ -135,6 +137,7 @@ const TAVOR: Profile = Profile {
     blueflame_size: 0,
     clock_khz: 0,
     windows: false,
+    misreports_last_slot: false,
     limits: Limits {
         qps: 1 << 16,
         cqs: 1 << 16,
@@ -184,6 +187,7 @@ const CONNECTX3: Profile = Profile {
     blueflame_size: 512,
     clock_khz: 427_000,
     windows: true,
+    misreports_last_slot: false,
     limits: Limits {
         qps: 1 << 18,
         cqs: 1 << 16,
@@ -251,6 +255,7 @@ impl Model {
                 firmware: [1, 0, 800],
                 board: "MT_03B0140001",
                 ports: 1,
+                misreports_last_slot: true,
                 ..ARBEL
             },
             Self::ConnectX2 => Profile {

@@ -176,7 +176,7 @@ impl ReceiveQueue {
 
     /// What an error CQE calls a WQE. Sinai's firmware gets the ring's last slot wrong (A9).
     pub fn error_position(&self, profile: &Profile, wqe: &ReceiveWqe) -> u32 {
-        let quirk = profile.family == Family::Arbel && profile.firmware == [1, 0, 800];
+        let quirk = profile.misreports_last_slot;
         let is_last = || wqe.position & !0x3f == self.ring.slot(u32::MAX);
         if quirk && !self.shared() && is_last() { u32::MAX } else { wqe.position }
     }

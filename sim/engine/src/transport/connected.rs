@@ -56,7 +56,8 @@ impl Fabric {
         };
         let xrc_target = matches!(peer.context.receives, Receives::Xrcd(_));
         if transport == Transport::Rc && xrc_target {
-            let cause = "the QP is an XRC target, and the sender is a plain RC QP, whose requests name no SRQ";
+            let cause =
+                "the QP is an XRC target, and the sender is a plain RC QP, which names no SRQ";
             let fix = "create the sender as IBV_QPT_XRC_SEND, and set remote_srqn in each request";
             return Err(self.refuse(
                 request,

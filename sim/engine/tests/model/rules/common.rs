@@ -20,7 +20,8 @@ cases! {
     shared_receive_exposed_before_its_body: C1 on [Tavor, Arbel, ConnectX3] |rig| {
         let (mut srq, memory) = (rig.srq(0, 4, None), rig.memory(0, 8, &[]));
         rig.receive_shared(&mut srq, &[]);
-        rig.shared_receives(&mut srq, &[&[(memory, 8)]]).early(Tag::Record).early(Tag::LinkSize).run(rig);
+        let steps = rig.shared_receives(&mut srq, &[&[(memory, 8)]]);
+        steps.early(Tag::Record).early(Tag::LinkSize).run(rig);
     }
     doorbell_halves_of_two_threads: C3 on [Tavor, Arbel, ConnectX3] |rig| {
         rig.cq(0, 4);

@@ -25,7 +25,8 @@ cases! {
     }
     owner_bit_in_a_wide_store: X1 on [ConnectX3] |rig| {
         let (near, _) = rig.pair(Shape::RC);
-        rig.store(0, near.send_slot(0), &[0, 0, 0, opcode::SEND, 0, 0, 0, 1, 0, 0, 0, 0xc, 0, 0, 0, 0]);
+        let control = [opcode::SEND.into(), 1, 0xc, 0].map(u32::to_be_bytes);
+        rig.store(0, near.send_slot(0), control.as_flattened());
     }
     owner_bit_of_the_wrong_lap: X1 on [ConnectX3] |rig| {
         let (mut near, _) = rig.pair(Shape::RC);

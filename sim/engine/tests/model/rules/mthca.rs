@@ -1,4 +1,4 @@
-use gilboa_sim_engine::{QpState, Record};
+use gilboa_sim_engine::QpState;
 
 use crate::rig::{Shape, Tag, Wqe, opcode, status, vector};
 
@@ -53,7 +53,8 @@ cases! {
     predecessor_never_linked: T6 on [Tavor, Arbel] |rig| {
         let (mut near, _) = rig.pair(Shape::RC);
         rig.post(&mut near, &[Wqe::empty()]);
-        rig.sends(&mut near, &[Wqe::empty()]).without(Tag::LinkAddress).without(Tag::LinkSize).run(rig);
+        let steps = rig.sends(&mut near, &[Wqe::empty()]);
+        steps.without(Tag::LinkAddress).without(Tag::LinkSize).run(rig);
     }
     link_size_before_its_address: T6 on [Tavor, Arbel] |rig| {
         let (mut near, _) = rig.pair(Shape::RC);
@@ -136,7 +137,7 @@ cases! {
     }
     both_groups_in_one_page: A6 on [Arbel] |rig| {
         let mut cq = rig.prepare_cq(0, 4);
-        cq.context.consumer_record = cq.context.consumer_record.map(|it| Record { index: 511, ..it });
+        cq.context.consumer_record.as_mut().unwrap().index = 511;
         rig.fabric.create_cq(0, cq.number, cq.context).unwrap();
     }
     command_word_never_written: A7 on [Arbel] |rig| {
