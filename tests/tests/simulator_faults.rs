@@ -63,9 +63,10 @@ fn lost_messages_are_sent_again_on_rc_and_stay_lost_on_uc() {
 fn only_the_chosen_command_fails() {
     on_each_family(|| {
         let context = Context::open(&device_names()[0]).unwrap();
+        let before = live_objects();
         inject("fail-command=2:EIO");
         let results = [(); 3].map(|()| context.alloc_pd());
-        assert_eq!(live_objects(), 3, "the context and two domains");
+        assert_eq!(live_objects(), before + 2);
         assert_eq!(results.map(errno), [None, Some(libc::EIO), None]);
     });
 }
@@ -155,7 +156,7 @@ fn a_forked_child_has_its_own_cards_and_leaves_the_parent_s_alone() {
                 let own = Side::both();
                 write_across(&own, &impatient(&own)[0]) == IBV_WC_SUCCESS
             }));
-            assert_eq!(live_objects(), before + 2);
+            assert_eq!(live_objects(), before);
             assert_eq!(write_across(&sides, &qps[0]), IBV_WC_SUCCESS);
         });
     }

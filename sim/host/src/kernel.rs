@@ -195,6 +195,12 @@ impl Kernel {
         self.pinned.retain(|_, pages| pages.strong_count() > 0);
     }
 
+    /// Whether no file, queue, region or pinned page is left.
+    pub fn is_empty(&self) -> bool {
+        let is_unused = |device: &Device| device.holders.is_empty() && device.qps.is_empty() && device.regions.is_empty();
+        self.sockets.is_empty() && self.pinned.is_empty() && self.devices.iter().all(is_unused)
+    }
+
     /// Releases every file that no process holds any more.
     pub(crate) fn release_closed_files(&mut self) {
         for file in self.sockets.keys().copied().collect::<Vec<_>>() {
