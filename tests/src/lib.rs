@@ -110,6 +110,12 @@ fn text_of(mut file: File) -> String {
 /// if the copy was started for these `options`, so one test may call this with several.
 #[track_caller]
 pub fn rerun_under(options: &[&str], body: impl FnOnce()) -> Option<Finished> {
+    rerun_within(options, DEADLINE, body)
+}
+
+/// Like [`rerun_under`], for a copy that may take up to `limit`.
+#[track_caller]
+pub fn rerun_within(options: &[&str], limit: Duration, body: impl FnOnce()) -> Option<Finished> {
     let case = options.join(" ");
     if let Ok(wanted) = env::var(INNER_CASE) {
         if wanted == case {
@@ -121,7 +127,7 @@ pub fn rerun_under(options: &[&str], body: impl FnOnce()) -> Option<Finished> {
     let mut command = gilboa();
     command.arg("run").args(options).arg("--").arg(env::current_exe().expect("the test's path"));
     command.args(["--exact", &name, "--include-ignored", "--nocapture"]).env(INNER_CASE, case);
-    let finished = finish(&mut command);
+    let finished = finish_within(&mut command, limit);
     let missed = finished.status.success() && !finished.stdout.contains("running 1 test");
     assert!(!missed, "the copy did not run {name}: {finished:?}");
     Some(finished)

@@ -138,6 +138,11 @@ impl Srq {
 }
 
 impl Wq {
+    /// Its number.
+    pub fn number(&self) -> u32 {
+        member!(self, wq_num)
+    }
+
     /// Moves it to `wq_state`.
     pub fn set_state(&self, wq_state: ibv_wq_state) -> io::Result<()> {
         let modify = extended!(member!(self, context), modify_wq)?;

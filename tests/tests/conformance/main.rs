@@ -1,0 +1,25 @@
+//! What a verbs program may expect of a provider, checked through libibverbs on simulated cards.
+//!
+//! A test in a module `stock` shows that the expectation and the model are right; its twin in
+//! `gilboa` holds the plugin to the same.
+
+#[macro_use]
+mod rig;
+
+mod absurd;
+mod cleaning;
+mod datagrams;
+mod defects;
+mod differential;
+mod endurance;
+mod errors;
+mod events;
+mod exhaustion;
+mod extended;
+mod hooks;
+mod memory;
+mod mishaps;
+mod parity;
+mod peer;
+mod transfers;
+mod xrc;
