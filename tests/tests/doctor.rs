@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use gilboa_tests::tree::{Tree, without_privileges};
-use gilboa_tests::{finish, gilboa, gilboa_path};
+use gilboa_tests::{CARDS, finish, gilboa, gilboa_path};
 use serde_json::Value;
 
 const PCI: &str = "/sys/bus/pci/devices/0000:03:00.0";
@@ -278,4 +278,30 @@ fn the_text_report_gives_each_fix_and_quotes_no_control_character() {
     assert!(text.contains("\nerror    mlx4_0: libibverbs has no provider"), "{text}");
     assert!(text.contains("\n         fix: run `sudo gilboa install`"), "{text}");
     assert!(text.contains("lib\\u{1b}[2J-rdmav34.so") && !text.contains('\x1b'), "{text}");
+}
+
+fn examine_simulated(options: &[&str]) -> Report {
+    let mut run = gilboa();
+    run.args(["run", "--sim"]).args(options).arg("--").arg(gilboa_path());
+    Report::of(run.args(["doctor", "--json"]))
+}
+
+#[test]
+fn every_simulated_card_is_sound() {
+    for card in CARDS.into_iter().chain(["connectx3-roce"]) {
+        let second = if card.starts_with("connectx") { "mlx4_1" } else { "mthca1" };
+        examine_simulated(&[card])
+            .has("device", "ok", &[second])
+            .has("port", "ok", &[second, "port 1", "active"])
+            .has("provider", "ok", &[second, "picks gilboa", "$RDMAV_DRIVERS"])
+            .is_clean();
+    }
+}
+
+#[test]
+fn a_simulated_link_that_is_down_and_the_stock_provider_are_seen() {
+    examine_simulated(&["connectx3", "--stock", "--fault", "link-down=mlx4_0:2"])
+        .has("port", "ok", &["mlx4_0 port 1"])
+        .has("port", "warning", &["mlx4_0 port 2", "down"])
+        .has("provider", "note", &["picks stock mlx4", "$RDMAV_DRIVERS"]);
 }

@@ -1,5 +1,6 @@
 //! `gilboa install` and `uninstall` on made-up systems, the Debian package, and `cargo install`.
 
+use std::net::TcpListener;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
@@ -231,7 +232,58 @@ fn works_alone(executable: &Path) {
         command
     };
     finish(started().arg("pingpong")).succeeded();
-    // STOCK_PINGPONG
+    assert_eq!(provider_of_stock_pingpong(started(), ""), "gilboa");
+}
+
+/// Runs `ibv_rc_pingpong` under `gilboa run --sim` after the shell code `prelude`, and tells whose
+/// code rang the doorbells.
+fn provider_of_stock_pingpong(mut gilboa: Command, prelude: &str) -> &'static str {
+    let port = TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).unwrap().port();
+    let script = format!(
+        "{prelude}
+        ibv_rc_pingpong -e -n 20 -p {port} -d mlx4_0 &
+        until ibv_rc_pingpong -e -n 20 -p {port} -d mlx4_1 127.0.0.1; do kill -0 $!; sleep 0.05; done
+        wait $!"
+    );
+    let scratch = Tree::default();
+    gilboa.args(["run", "--sim", "connectx3", "--report"]).arg(scratch.path("report"));
+    finish(gilboa.args(["--", "sh", "-ec", &script])).succeeded();
+    let report: serde_json::Value = serde_json::from_str(&scratch.read("report")).unwrap();
+    match report["providers"].as_object().unwrap().keys().collect::<Vec<_>>()[..] {
+        [file] if file.contains("libgilboa") => "gilboa",
+        [file] if file.contains("libmlx4") => "stock",
+        _ => panic!("{}", report["providers"]),
+    }
+}
+
+#[test]
+#[ignore = "matrix: needs user and mount namespaces"]
+fn libibverbs_obeys_the_installation_as_the_doctor_foretells() {
+    let tree = debian();
+    tree.directory("/usr/local/lib");
+    let provider = |prelude: &str| {
+        let mut private = Command::new("unshare");
+        let bind = r#"for at in /etc/libibverbs.d /usr/local/lib; do mount --bind "$0$at" $at; done
+            exec "$@""#;
+        private.args(["-rm", "sh", "-ec", bind]).arg(tree.root()).arg(gilboa_path());
+        let scratch = Tree::default();
+        private.env("GILBOA", gilboa_path()).env("FORECAST", scratch.path("forecast"));
+        let prelude = format!(r#"{prelude}; "$GILBOA" doctor > "$FORECAST" || true"#);
+        let served = provider_of_stock_pingpong(private, &prelude);
+        let forecast = scratch.read("forecast");
+        assert!(forecast.contains(&format!("mlx4_0: libibverbs picks {served}")), "{forecast}");
+        served
+    };
+    let unaided = "unset RDMAV_DRIVERS";
+    assert_eq!(provider(unaided), "stock");
+    run("install", &tree);
+    assert_eq!(provider(unaided), "gilboa");
+    assert_eq!(provider("export RDMAV_DRIVERS=mlx4"), "stock");
+    tree.remove("/usr/local/lib/gilboa");
+    assert_eq!(provider(unaided), "stock", "the fallback");
+    run("install", &tree);
+    run("uninstall", &tree);
+    assert_eq!(provider(unaided), "stock");
 }
 
 #[test]

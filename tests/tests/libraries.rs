@@ -5,7 +5,7 @@ use std::process::Command;
 use std::{fs, thread};
 
 use gilboa_tests::tree::{Tree, without_privileges};
-use gilboa_tests::{finish, gilboa_path};
+use gilboa_tests::{finish, gilboa, gilboa_path, i686};
 
 /// A shell with `home` as its home, and a temporary directory beside that.
 fn shell(tree: &Tree, home: &str, script: &str) -> Command {
@@ -99,4 +99,32 @@ fn env_keeps_other_providers_and_can_be_repeated() {
     let drivers = finish(shell.env("RDMAV_DRIVERS", "mlx4;rxe")).succeeded().stdout;
     let (first, rest) = drivers.split_once(':').unwrap();
     assert!(first.ends_with("/libgilboa") && rest == "rxe", "{drivers}");
+}
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "32-bit programs need an x86_64 host")]
+fn one_environment_serves_programs_of_both_widths() {
+    let mut run = i686::gilboa_for_both_widths();
+    let script = r#"ibv_devinfo -d mlx4_0; "$0" -d mlx4_1"#;
+    run.args(["run", "--sim", "connectx3", "--check", "--", "sh", "-ec", script]);
+    let traces = Tree::default();
+    run.env("LD_DEBUG", "libs").env("LD_DEBUG_OUTPUT", traces.path("loader"));
+    let finished = finish(run.arg(i686::program("ibv_devinfo"))).succeeded();
+    assert_eq!((finished.stdout.matches("hca_id:").count(), finished.stderr.as_str()), (2, ""));
+    let loaded: String =
+        traces.snapshot().keys().skip(1).map(|log| traces.read(log.to_str().unwrap())).collect();
+    let started = |file: &str| {
+        loaded.lines().filter(|line| line.contains("calling init") && line.ends_with(file)).count()
+    };
+    assert_eq!((started("/i686/libgilboa-rdmav34.so"), started("/libgilboa-rdmav34.so")), (1, 2));
+}
+
+#[test]
+fn a_program_for_another_cpu_is_refused_with_the_remedy() {
+    let tree = Tree::default();
+    let foreign = if cfg!(target_arch = "aarch64") { libc::EM_X86_64 } else { libc::EM_AARCH64 };
+    tree.write("program", [&b"\x7fELF"[..], &[0; 14], &foreign.to_le_bytes()].concat());
+    tree.chmod("program", 0o755);
+    let finished = finish(gilboa().args(["run", "--"]).arg(tree.path("program")));
+    assert!(finished.stderr.contains("use a gilboa built for"), "{finished:?}");
 }
