@@ -82,7 +82,20 @@ fn i686_toolchain(out: &Path) -> Option<Toolchain> {
     match setting("GILBOA_I686_RUSTC") {
         Some(rustc) if rustc == "none" => None,
         Some(rustc) => Some(toolchain(rustc)),
-        None => Some(toolchain(variable("RUSTC"))).filter(|found| found.links_a_library(out)),
+        None => {
+            watch_installed_targets();
+            Some(toolchain(variable("RUSTC"))).filter(|found| found.links_a_library(out))
+        }
+    }
+}
+
+/// Has Cargo run this script again after `rustup target add`.
+fn watch_installed_targets() {
+    let sysroot = Command::new(variable("RUSTC")).arg("--print=sysroot").output();
+    let sysroot = sysroot.expect("cannot start rustc").stdout;
+    let list = Path::new(String::from_utf8_lossy(&sysroot).trim()).join("lib/rustlib/components");
+    if list.exists() {
+        println!("cargo::rerun-if-changed={}", list.display());
     }
 }
 

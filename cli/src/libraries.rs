@@ -28,7 +28,7 @@ pub const PLUGIN_PROVIDER: &str = "gilboa";
 pub const STOCK_PROVIDERS: [&str; 2] = ["mlx4", "mthca"];
 /// What to do about a build that has no 32-bit libraries.
 pub const HOW_TO_ADD_32_BIT: &str = "install gcc-multilib, run `rustup target add \
-    i686-unknown-linux-gnu` and build gilboa afresh (`cargo install --force`); without rustup, \
+    i686-unknown-linux-gnu` and build gilboa again (`cargo install --force`); without rustup, \
     build it with `scripts/cross x86_64 build --release`";
 
 /// Everything that this executable carries.

@@ -48,10 +48,11 @@ impl Report {
         self
     }
 
-    /// Fails the test if anything is amiss, but for the limit that the test inherited.
+    /// Fails the test if anything is amiss, other than in `checks`.
     #[track_caller]
-    fn is_clean(&self) {
-        let of_node = self.findings().filter(|finding| finding["check"] != "memlock");
+    fn is_clean_but_for(&self, checks: &[&str]) {
+        let of_node =
+            self.findings().filter(|finding| checks.iter().all(|&check| finding["check"] != check));
         let amiss: Vec<_> = of_node.filter(|finding| finding["severity"] != "ok").collect();
         assert!(amiss.is_empty(), "{amiss:#?}");
     }
@@ -122,7 +123,7 @@ fn a_sound_node_has_nothing_to_fix() {
         .has("card", "ok", &["mlx4_0", "ConnectX-3"])
         .has("port", "ok", &["mlx4_0 port 2", "subnet manager at LID 0x1"])
         .has("provider", "ok", &["picks gilboa", "before /etc/libibverbs.d/mlx4.driver:1"])
-        .is_clean();
+        .is_clean_but_for(&["memlock"]);
 }
 
 #[test]
@@ -290,11 +291,15 @@ fn examine_simulated(options: &[&str]) -> Report {
 fn every_simulated_card_is_sound() {
     for card in CARDS.into_iter().chain(["connectx3-roce"]) {
         let second = if card.starts_with("connectx") { "mlx4_1" } else { "mthca1" };
-        examine_simulated(&[card])
+        let report = examine_simulated(&[card]);
+        // The simulated Sinai has the old firmware whose quirk it models.
+        let old = card == "sinai";
+        report
+            .has("firmware", if old { "warning" } else { "ok" }, &[second])
             .has("device", "ok", &[second])
             .has("port", "ok", &[second, "port 1", "active"])
             .has("provider", "ok", &[second, "picks gilboa", "$RDMAV_DRIVERS"])
-            .is_clean();
+            .is_clean_but_for(&["memlock", "firmware"]);
     }
 }
 
