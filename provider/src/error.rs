@@ -1,8 +1,11 @@
-//! What goes wrong outside the fast path.
+//! What goes wrong.
 
 use std::collections::TryReserveError;
 use std::fmt::{self, Display};
 use std::io;
+
+use crate::Buffer;
+use crate::driver::ring::Refusal;
 
 /// The result of most calls of this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -22,7 +25,8 @@ impl Error {
     }
 
     /// The errno: `EINVAL` for a bad argument, `EOPNOTSUPP` for what the card cannot do, `ETIMEDOUT`
-    /// for a wait that ran out, `EIO` for a card that has failed or gone, or the kernel's own.
+    /// for a wait that ran out, `EIO` for a card that has failed or gone, `ECOMM` for a failed
+    /// request, or the kernel's own.
     pub fn errno(&self) -> i32 {
         self.errno
     }
@@ -43,7 +47,7 @@ impl Error {
         if wanted <= most {
             return Ok(());
         }
-        Err(Self::invalid(format_args!("{wanted} {what} were asked for, and the limit is {most}")))
+        Err(Self::invalid(format_args!("{wanted} {what}: the limit is {most}")))
     }
 
     pub(crate) fn during(self, what: impl Display) -> Self {
@@ -86,5 +90,58 @@ impl From<io::Error> for Error {
 impl From<TryReserveError> for Error {
     fn from(_: TryReserveError) -> Self {
         Self::new(libc::ENOMEM, "out of memory")
+    }
+}
+
+/// A request that was not posted, or a pool with no buffer left. Making one allocates nothing.
+#[derive(Debug, thiserror::Error)]
+#[error("{reason}")]
+pub struct Refused {
+    reason: Reason,
+    buffer: Option<Buffer>,
+}
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+enum Reason {
+    #[error(transparent)]
+    Queue(Refusal),
+    #[error("the request has {length} bytes, and the remote region only {room} from there on")]
+    Outside { length: u64, room: u64 },
+    #[error("all {count} buffers of the pool are in use")]
+    Exhausted { count: usize },
+}
+
+impl Refused {
+    #[inline(always)]
+    pub(crate) fn by_queue(refusal: Refusal, buffer: Option<Buffer>) -> Self {
+        Self { reason: Reason::Queue(refusal), buffer }
+    }
+
+    #[inline(always)]
+    pub(crate) fn outside(length: u64, room: u64, buffer: Option<Buffer>) -> Self {
+        Self { reason: Reason::Outside { length, room }, buffer }
+    }
+
+    #[inline(always)]
+    pub(crate) fn exhausted(count: usize) -> Self {
+        Self { reason: Reason::Exhausted { count }, buffer: None }
+    }
+
+    /// Whether the same call can succeed once completions have been polled.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        matches!(self.reason, Reason::Queue(Refusal::Full { .. }) | Reason::Exhausted { .. })
+    }
+
+    /// The request's buffer, untouched.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffer
+    }
+}
+
+impl From<Refused> for Error {
+    fn from(refused: Refused) -> Self {
+        Self::new(if refused.is_full() { libc::ENOMEM } else { libc::EINVAL }, refused)
     }
 }

@@ -16,6 +16,7 @@ pub enum Kind {
     Pd,
     Xrcd,
     Mr,
+    Mw,
     Cq,
     Qp,
     Srq,
@@ -67,6 +68,7 @@ impl Handle {
             Kind::Pd => uverbs.run(&abi::DeallocPd { pd_handle: id }).map(|()| (0, 0)),
             Kind::Xrcd => uverbs.run(&abi::CloseXrcd { xrcd_handle: id }).map(|()| (0, 0)),
             Kind::Mr => uverbs.run(&abi::DeregMr { mr_handle: id }).map(|()| (0, 0)),
+            Kind::Mw => uverbs.run(&abi::DeallocMw { mw_handle: id }).map(|()| (0, 0)),
             Kind::Cq => uverbs
                 .run(&abi::DestroyCq { cq_handle: id, ..Default::default() })
                 .map(|reply| (reply.async_events_reported, reply.comp_events_reported)),
@@ -82,6 +84,12 @@ impl Handle {
         }?;
         self.alive.store(false, Relaxed);
         Ok(Events { asynchronous, completion })
+    }
+
+    /// Destroys the object, and says whether the card is now sure to leave its memory alone. So it is
+    /// when the card has been removed.
+    pub fn destroy_for_good(&self) -> bool {
+        self.destroy().err().is_none_or(|error| error.errno() == libc::EIO)
     }
 }
 

@@ -59,6 +59,24 @@ impl Scatter for &[Sge] {
     }
 }
 
+/// One pointer segment, ready made.
+impl Scatter for Segment {
+    #[inline(always)]
+    fn write(
+        self,
+        wqe: Span<'_>,
+        offset: usize,
+        most: u32,
+        terminated: bool,
+    ) -> Result<u32, Refusal> {
+        wqe.write(offset, self);
+        if terminated && most > 1 {
+            wqe.write(offset + UNIT, END_OF_LIST);
+        }
+        Ok(1)
+    }
+}
+
 /// One pointer segment that the slot may hold from its last use. It is then not written again, which
 /// leaves the cache line clean, and shared with the card.
 #[derive(Clone, Copy, Debug)]

@@ -1,0 +1,189 @@
+//! A piece of registered memory with one owner: the program, or a queue.
+
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::ptr::{self, NonNull};
+use std::{fmt, slice};
+
+use gilboa_wqe::segment::{Segment, Sge};
+
+use crate::pool::Store;
+
+/// The room that a received datagram has in front, for a GRH.
+pub(crate) const GRH: u32 = 40;
+
+/// What is known of a buffer. It lies in its pool, where the card cannot reach.
+#[derive(Debug)]
+#[repr(align(64))]
+pub(crate) struct Header {
+    /// The whole buffer as a receive WQE names it.
+    pub(crate) whole: Segment,
+    pub(crate) memory: *mut u8,
+    pub(crate) size: u32,
+    pub(crate) key: u32,
+    /// The contents; they never reach past `size`.
+    pub(crate) start: u32,
+    pub(crate) length: u32,
+    pub(crate) tag: u32,
+    pub(crate) next_free: *mut Header,
+    pub(crate) store: *const Store,
+}
+
+/// Registered memory from a [`Pool`](crate::Pool), to which it returns when dropped.
+///
+/// It dereferences to its contents: at first all of its bytes, and after a receive the message.
+/// No peer has a key to it.
+pub struct Buffer(pub(crate) NonNull<Header>);
+
+// SAFETY: a buffer is the only owner of its header and bytes, and its pool takes it from any thread.
+unsafe impl Send for Buffer {}
+// SAFETY: a shared buffer is only read.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    #[inline(always)]
+    pub(crate) fn header(&self) -> &Header {
+        // SAFETY: the pool's store lives while any of its buffers does.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn header_mut(&mut self) -> &mut Header {
+        // SAFETY: as above, and this is the header's only owner.
+        unsafe { self.0.as_mut() }
+    }
+
+    /// The most that the contents can grow to in place. A received datagram starts 40 bytes in.
+    #[inline(always)]
+    pub fn capacity(&self) -> usize {
+        (self.header().size - self.header().start) as usize
+    }
+
+    /// Shortens the contents, or lengthens them by whatever the buffer last held there.
+    ///
+    /// # Panics
+    /// If `length` exceeds [`Self::capacity`].
+    #[inline(always)]
+    pub fn set_len(&mut self, length: usize) {
+        let capacity = self.capacity();
+        assert!(length <= capacity, "{length} bytes do not fit a buffer of {capacity}");
+        self.header_mut().length = length as u32;
+    }
+
+    /// Replaces the contents.
+    ///
+    /// # Panics
+    /// If `bytes` are more than the pool's buffers hold.
+    #[inline]
+    pub fn set(&mut self, bytes: &[u8]) {
+        self.header_mut().start = 0;
+        self.set_len(bytes.len());
+        self.copy_from_slice(bytes);
+    }
+
+    /// Notes that the card has put `count` bytes here, the first `skip` of which are no payload.
+    #[inline(always)]
+    pub(crate) fn filled(&mut self, skip: u32, count: u32) {
+        let header = self.header_mut();
+        let end = count.min(header.size);
+        header.start = skip.min(end);
+        header.length = end - header.start;
+    }
+
+    /// The GRH of a received datagram.
+    pub(crate) fn grh(&self) -> Option<&[u8; GRH as usize]> {
+        // SAFETY: the bytes before the contents belong to the buffer too.
+        (self.header().start == GRH).then(|| unsafe { &*self.header().memory.cast() })
+    }
+
+    /// The contents, as a gather entry.
+    #[inline(always)]
+    pub(crate) fn entry(&self) -> Sge {
+        let Header { memory, key, start, length, .. } = *self.header();
+        Sge { address: memory as usize as u64 + u64::from(start), length, key }
+    }
+}
+
+/// A request's id in its queue: 0 for one that asked for no completion, a tag with the low bit set,
+/// or else the address of a header, which then owns that buffer.
+pub(crate) mod id {
+    use super::*;
+
+    pub(crate) const SILENT: u64 = 0;
+
+    #[inline(always)]
+    pub(crate) fn of_tag(tag: u32) -> u64 {
+        u64::from(tag) << 1 | 1
+    }
+
+    /// The id that will own `buffer`, once that is [given up](give_up).
+    #[inline(always)]
+    pub(crate) fn of_buffer(buffer: &Buffer) -> u64 {
+        buffer.0.as_ptr().expose_provenance() as u64
+    }
+
+    /// Lets go of what an id now owns.
+    #[inline(always)]
+    pub(crate) fn give_up<T>(owned: T) {
+        let _ = ManuallyDrop::new(owned);
+    }
+
+    /// The tag and the buffer of an id.
+    ///
+    /// # Safety
+    /// The id was made by this module, and is redeemed only once.
+    #[inline(always)]
+    pub(crate) unsafe fn redeem(id: u64) -> (u32, Option<Buffer>) {
+        if id & 1 != 0 {
+            return ((id >> 1) as u32, None);
+        }
+        let buffer = NonNull::new(ptr::with_exposed_provenance_mut(id as usize)).map(Buffer);
+        (buffer.as_ref().map_or(0, |buffer| buffer.header().tag), buffer)
+    }
+
+    /// For the ledgers of this interface's queues, which hold no other ids and give each out once.
+    pub(crate) fn release(id: u64) {
+        // SAFETY: see above.
+        drop(unsafe { redeem(id) });
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        let Header { memory, start, length, .. } = *self.header();
+        // SAFETY: the contents lie within the buffer, and no request names it while we own it.
+        unsafe { slice::from_raw_parts(memory.add(start as usize), length as usize) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let Header { memory, start, length, .. } = *self.header();
+        // SAFETY: as above.
+        unsafe { slice::from_raw_parts_mut(memory.add(start as usize), length as usize) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this was the header's only owner.
+        unsafe { Store::give_back(self.0) }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Buffer({} of {} bytes)", self.len(), self.capacity())
+    }
+}

@@ -1,0 +1,202 @@
+//! What a completion queue yields.
+
+use std::fmt;
+
+use gilboa_wqe::cqe::{Meaning, Work};
+
+use crate::buffer::{GRH, id};
+use crate::driver::ring::Completed;
+use crate::{Buffer, Error, Source};
+
+/// A finished request. Its fields are read straight from the ring, and only those that are used.
+#[derive(Debug)]
+pub enum Completion {
+    /// A request of a [`Sender`](crate::Sender) has succeeded.
+    Done(Done),
+    /// A receive has been used.
+    Received(Message),
+    /// A request has failed. Its queue pair is then out of order, and fails all the others too.
+    Failed(Failure),
+}
+
+/// A send, write, read, atomic or window request that has succeeded.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Done {
+    /// Its queue pair.
+    pub qp_number: u32,
+    /// Its [tag](crate::Request::tagged), or 0.
+    pub tag: u32,
+    /// Its buffer, with the result of a read or an atomic.
+    pub buffer: Option<Buffer>,
+}
+
+/// A message, or the notice of a write with immediate data.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Message {
+    /// The local queue pair or XRC target that it came through.
+    pub qp_number: u32,
+    /// The tag of a receive without a buffer, else 0.
+    pub tag: u32,
+    /// The receive's buffer, whose contents are the message. A write leaves it empty.
+    pub buffer: Option<Buffer>,
+    /// How many bytes were sent or written. A datagram's 40 bytes for a GRH do not count.
+    pub length: u32,
+    /// The sender's immediate data.
+    pub immediate: Option<u32>,
+    /// The bytes went to shared memory, by an RDMA write.
+    pub written: bool,
+    /// The message has closed one of our [`Window`](crate::Window)s.
+    pub invalidated: bool,
+    source_qp: u32,
+    source_lid: u16,
+    has_grh: bool,
+}
+
+impl Message {
+    /// The message.
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        self.buffer.as_deref().unwrap_or_default()
+    }
+
+    /// Who sent a datagram. Its GID lies in the buffer, so ask before taking that.
+    #[inline]
+    pub fn source(&self) -> Source {
+        let grh = self.buffer.as_ref().and_then(Buffer::grh).filter(|_| self.has_grh);
+        let gid = grh.and_then(|grh| grh[8..].first_chunk().copied());
+        Source { qp_number: self.source_qp, lid: self.source_lid, gid }
+    }
+}
+
+/// Why a request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message says what it means")]
+pub enum Status {
+    #[error("it was flushed, because its queue pair had already failed")]
+    Flushed,
+    #[error("the message is longer than the receive buffer, the MTU of a datagram, or 2 GiB")]
+    LocalLength,
+    #[error("its memory is not registered with this device, or not for that use")]
+    LocalProtection,
+    #[error("the window cannot be bound: it may still be open")]
+    Bind,
+    #[error(
+        "the peer found it invalid: too long for its receive, a misaligned atomic or an unknown SRQ"
+    )]
+    RemoteInvalidRequest,
+    #[error("the peer refused access: the region's key, range or rights do not allow it")]
+    RemoteAccess,
+    #[error("the peer failed to carry it out")]
+    RemoteOperation,
+    #[error("the peer does not answer: it is gone, cut off, or not connected to this end")]
+    NoAnswer,
+    #[error("the peer had no receive posted")]
+    ReceiverNotReady,
+    #[error("its status is ibv_wc_status {0}")]
+    Other(u32),
+}
+
+impl Status {
+    fn of(status: u32) -> Self {
+        match status {
+            1 => Self::LocalLength,
+            4 | 8 => Self::LocalProtection,
+            5 => Self::Flushed,
+            6 => Self::Bind,
+            9 => Self::RemoteInvalidRequest,
+            10 => Self::RemoteAccess,
+            11 => Self::RemoteOperation,
+            12 => Self::NoAnswer,
+            13 => Self::ReceiverNotReady,
+            other => Self::Other(other),
+        }
+    }
+}
+
+/// A request that has failed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Failure {
+    /// Why.
+    pub status: Status,
+    /// The firmware's own detail.
+    pub vendor_syndrome: u8,
+    /// Whether it was a receive.
+    pub is_receive: bool,
+    /// Its queue pair.
+    pub qp_number: u32,
+    /// Its tag, or 0.
+    pub tag: u32,
+    /// Its buffer, whose contents mean nothing.
+    pub buffer: Option<Buffer>,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { status, vendor_syndrome, qp_number, tag, .. } = self;
+        let what = if self.is_receive { "receive" } else { "request" };
+        write!(
+            formatter,
+            "a {what} on QP {qp_number:#x} failed: {status} (tag {tag}, vendor syndrome {vendor_syndrome:#x})"
+        )
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self::new(libc::ECOMM, failure)
+    }
+}
+
+impl Completion {
+    /// `None` for a request that was signalled only to free slots.
+    ///
+    /// # Safety
+    /// The id is one of this interface's, and has been taken out of its ledger.
+    #[inline(always)]
+    pub(crate) unsafe fn of(completed: Completed<'_>) -> Option<Self> {
+        let Completed { id, cqe, is_send, is_error, traits, .. } = completed;
+        let qp_number = cqe.qp_number();
+        // SAFETY: the caller's promise.
+        let (tag, mut buffer) = unsafe { id::redeem(id) };
+        let tag = if is_send || buffer.is_none() { tag } else { 0 };
+        if is_error {
+            std::hint::cold_path();
+            let (status, vendor_syndrome) = (Status::of(cqe.status()), cqe.vendor_syndrome());
+            let is_receive = !is_send;
+            return Some(Self::Failed(Failure {
+                status,
+                vendor_syndrome,
+                is_receive,
+                qp_number,
+                tag,
+                buffer,
+            }));
+        }
+        if is_send {
+            return (id != id::SILENT).then_some(Self::Done(Done { qp_number, tag, buffer }));
+        }
+        let (Meaning { work, flags }, count) = (cqe.received(), cqe.byte_count());
+        let (written, skip) = (work == Work::ReceiveWrite, u32::from(traits.datagram) * GRH);
+        if let Some(buffer) = &mut buffer {
+            buffer.filled(skip, if written { 0 } else { count });
+        }
+        Some(Self::Received(Message {
+            qp_number,
+            tag,
+            buffer,
+            length: count.saturating_sub(skip),
+            immediate: (flags == Meaning::IMMEDIATE).then_some(cqe.immediate()),
+            written,
+            invalidated: flags == Meaning::INVALIDATED,
+            source_qp: cqe.source_qp(),
+            source_lid: cqe.source_lid(),
+            has_grh: cqe.has_grh(),
+        }))
+    }
+}

@@ -1,0 +1,257 @@
+//! Polling for completions, and waiting for them.
+
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use gilboa_uverbs_abi::{CompEventDesc, CreateCompChannel};
+
+use crate::device::Shared;
+use crate::driver::ring::{Completer, CompletionRing, Ids, Key, Polled, Traits};
+use crate::driver::{Cq, CqSpec};
+use crate::family::{Any, Select, known};
+use crate::sealed::Sealed;
+use crate::{Completion, Device, Error, Family, Result, wake};
+
+/// The kernel's CQ, which its queues keep alive, and where they leave word when they are dropped.
+#[derive(Debug)]
+pub(crate) struct Mailbox {
+    pub(crate) cq: Cq,
+    has_mail: AtomicBool,
+    retired: Mutex<Vec<Key>>,
+    channel: OwnedFd,
+    cookie: u64,
+    device: Arc<Shared>,
+}
+
+impl Mailbox {
+    fn retired(&self) -> MutexGuard<'_, Vec<Key>> {
+        self.retired.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Tells the CQ's owner that the kernel has destroyed a queue (C11).
+    pub(crate) fn retire(&self, key: Key) {
+        let mut retired = self.retired();
+        retired.push(key);
+        self.has_mail.store(true, Relaxed);
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        self.device.monitor.forget(self.cookie);
+    }
+}
+
+/// Where requests finish and their buffers come back.
+///
+/// When a queue pair is dropped, its completions are thrown away and its buffers return to their
+/// pool, at the next use of its completion queues or when those are dropped too.
+#[derive(Debug)]
+pub struct CompletionQueue<F = Any> {
+    ring: CompletionRing,
+    mailbox: Arc<Mailbox>,
+    /// Readable when the channel is, or the card may have failed.
+    wakeup: OwnedFd,
+    solicited_only: bool,
+    family: PhantomData<F>,
+}
+
+impl<F: Select> Device<F> {
+    /// A queue for at least `entries` completions. It must have room for all that its queue pairs
+    /// can have outstanding, or be polled often enough, or else it overruns and fails for good.
+    pub fn completion_queue(&self, entries: u32) -> Result<CompletionQueue<F>> {
+        let device = self.shared.clone();
+        let reply = device.context.uverbs().run(&CreateCompChannel::default())?;
+        // SAFETY: the command opens a descriptor.
+        let channel = unsafe { wake::opened(reply.fd as RawFd) }?;
+        wake::set_nonblocking(channel.as_raw_fd())?;
+        let [events, failure] = device.monitor.descriptors();
+        let wakeup = wake::any_of(&[channel.as_raw_fd(), events, failure])?;
+        let cookie = device.monitor.new_cookie();
+        let spec =
+            CqSpec { entries, channel: Some(channel.as_raw_fd()), cookie, ..Default::default() };
+        let (cq, ring) = Cq::create(&device.context, &spec)?;
+        let (has_mail, retired) = Default::default();
+        let mailbox = Arc::new(Mailbox { cq, has_mail, retired, channel, cookie, device });
+        Ok(CompletionQueue { ring, mailbox, wakeup, solicited_only: false, family: PhantomData })
+    }
+}
+
+impl<F: Select> CompletionQueue<F> {
+    /// The next completion, if there is one.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<Completion> {
+        let family = self.ready()?;
+        let completion = self.take(family);
+        self.ring.publish(family);
+        completion
+    }
+
+    /// Hands the waiting completions to `each`, up to `most` of them, and says how many there were.
+    /// The card is told once, at the end.
+    #[inline(always)]
+    pub fn drain(&mut self, most: usize, mut each: impl FnMut(Completion)) -> usize {
+        let Some(family) = self.ready() else { return 0 };
+        let mut count = 0;
+        while count < most
+            && let Some(completion) = self.take(family)
+        {
+            count += 1;
+            each(completion);
+        }
+        self.ring.publish(family);
+        count
+    }
+
+    /// The next completion, sleeping until there is one. It arms the queue and acknowledges its
+    /// events by itself. Fails with `ETIMEDOUT` after `timeout`, and at once if the card has failed.
+    pub fn wait(&mut self, timeout: Duration) -> Result<Completion> {
+        let found = wake::until([self.wakeup.as_raw_fd()], timeout, || self.poll_or_arm())?;
+        found.ok_or_else(|| {
+            let hint = "a plain RDMA write completes nothing at its target, and a request \
+                        without a buffer or a tag nothing at its source";
+            Error::new(
+                libc::ETIMEDOUT,
+                format_args!("no completion came within {timeout:?} ({hint})"),
+            )
+        })
+    }
+
+    /// For an event loop: the next completion, or else `None`, and then the queue's
+    /// [descriptor](AsFd) becomes readable when it is worth calling this again.
+    pub fn poll_or_arm(&mut self) -> Result<Option<Completion>> {
+        if let Some(completion) = self.poll() {
+            return Ok(Some(completion));
+        }
+        let Mailbox { cq, channel, cookie, device, .. } = &*self.mailbox;
+        device.monitor.check(*cookie, self.ring.slots() - 1)?;
+        while wake::read_record::<CompEventDesc>(channel.as_raw_fd())?.is_some() {
+            cq.event_read();
+        }
+        cq.arm(self.solicited_only);
+        // What came before the card saw that request brings no event.
+        Ok(self.poll())
+    }
+
+    /// The next completion. It can be cancelled, by `tokio::time::timeout` say, without losing one.
+    #[cfg(feature = "tokio")]
+    pub async fn next(&mut self) -> Result<Completion> {
+        use tokio::io::{Interest, unix::AsyncFd};
+
+        loop {
+            if let Some(completion) = self.poll_or_arm()? {
+                return Ok(completion);
+            }
+            let wakeup = AsyncFd::with_interest(self.wakeup.as_fd(), Interest::READABLE)?;
+            wakeup.readable().await?.retain_ready();
+        }
+    }
+
+    /// Lets only [solicited](crate::Request::solicited) messages and failures end a sleep.
+    pub fn wake_only_if_solicited(&mut self, only: bool) {
+        self.solicited_only = only;
+    }
+
+    /// Makes the queue hold at least `entries`, and keeps what is waiting in it.
+    pub fn resize(&mut self, entries: u32) -> Result<()> {
+        self.mailbox.cq.resize(&mut self.ring, entries)
+    }
+
+    /// The family, if the card has written an entry.
+    #[inline(always)]
+    fn ready(&mut self) -> Option<Family> {
+        if self.mailbox.has_mail.load(Relaxed) {
+            self.read_mail();
+        }
+        Some(known::<F>(self.ring.family())).filter(|family| self.ring.is_ready(*family))
+    }
+
+    #[inline(always)]
+    fn take(&mut self, family: Family) -> Option<Completion> {
+        loop {
+            // SAFETY: only this interface's queues are attached here, and `Owned` takes each id out.
+            match self
+                .ring
+                .next(family, Ids::Owned, |completed| unsafe { Completion::of(completed) })
+            {
+                Polled::Empty => return None,
+                Polled::Done(None) => {}
+                Polled::Done(completion) => return completion,
+                Polled::Stray => self.ring.skip(family),
+            }
+        }
+    }
+
+    #[cold]
+    fn read_mail(&mut self) {
+        let retired = {
+            let mut retired = self.mailbox.retired();
+            self.mailbox.has_mail.store(false, Relaxed);
+            std::mem::take(&mut *retired)
+        };
+        retired.into_iter().for_each(|key| self.ring.detach(key));
+    }
+
+    pub(crate) fn mailbox_for(&self, device: &Arc<Shared>) -> Result<Arc<Mailbox>> {
+        match Arc::ptr_eq(&self.mailbox.device, device) {
+            true => Ok(self.mailbox.clone()),
+            false => {
+                Err(Error::invalid("the completion queue comes from another opening of a device"))
+            }
+        }
+    }
+
+    /// A dropped queue goes first, since the new one may have its number (C13).
+    pub(crate) fn attach(&mut self, completer: Completer) -> Result<()> {
+        self.read_mail();
+        Ok(self.ring.attach(completer)?)
+    }
+
+    pub(crate) fn set_traits(&mut self, key: Key, traits: Traits) {
+        self.ring.set_traits(key, traits);
+    }
+}
+
+/// The descriptor to sleep on after [`CompletionQueue::poll_or_arm`] has returned `None`.
+impl<F> AsFd for CompletionQueue<F> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.wakeup.as_fd()
+    }
+}
+
+/// Where a queue pair's requests finish: `&mut cq`, or `(&mut for_sends, &mut for_receives)`.
+pub trait Cqs<F>: Sealed {
+    #[doc(hidden)]
+    fn for_sends(&mut self) -> &mut CompletionQueue<F>;
+
+    #[doc(hidden)]
+    fn for_receives(&mut self) -> &mut CompletionQueue<F>;
+}
+
+impl<F> Sealed for &mut CompletionQueue<F> {}
+
+impl<F> Cqs<F> for &mut CompletionQueue<F> {
+    fn for_sends(&mut self) -> &mut CompletionQueue<F> {
+        self
+    }
+
+    fn for_receives(&mut self) -> &mut CompletionQueue<F> {
+        self
+    }
+}
+
+impl<F> Sealed for (&mut CompletionQueue<F>, &mut CompletionQueue<F>) {}
+
+impl<F> Cqs<F> for (&mut CompletionQueue<F>, &mut CompletionQueue<F>) {
+    fn for_sends(&mut self) -> &mut CompletionQueue<F> {
+        self.0
+    }
+
+    fn for_receives(&mut self) -> &mut CompletionQueue<F> {
+        self.1
+    }
+}

@@ -1,0 +1,204 @@
+//! The sending end of a queue pair.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use crate::buffer::id;
+use crate::driver::ring::{Draft, Flags, Place, Run, SendQueue};
+use crate::family::{Any, Select, known};
+use crate::queue_pair::Pair;
+use crate::request::Payload;
+use crate::transport::{Addressed, Direct, Supports, Transport};
+use crate::{Refused, Request};
+
+/// Posts requests on the transport `T`.
+///
+/// Signalling is automatic: the card is asked for a completion where a buffer or a tag has to come
+/// back, and otherwise just often enough to keep the queue moving. Slots become free only as the
+/// [`CompletionQueue`](crate::CompletionQueue) is polled, even if that then yields nothing.
+#[derive(Debug)]
+pub struct Sender<T, F = Any> {
+    queue: SendQueue,
+    /// A request is signalled if its counter has all of these bits, which is twice in a full queue.
+    rhythm: u32,
+    pub(crate) pair: Arc<Pair>,
+    types: PhantomData<(T, F)>,
+}
+
+/// Requests that share one doorbell. See [`Sender::batch`].
+#[derive(Debug)]
+pub struct Batch<'a, T: Transport, F: Select> {
+    sender: &'a mut Sender<T, F>,
+    /// The latest request is held back, since the last one has to be signalled for all the others.
+    latest: Option<Draft>,
+    run: Option<Run>,
+    /// The ids of the batch, ORed: not 0 if any has to come back.
+    owed: u64,
+}
+
+impl<T: Transport, F: Select> Sender<T, F> {
+    pub(crate) fn new(mut queue: SendQueue, pair: Arc<Pair>) -> Self {
+        queue.open();
+        let rhythm = (1 << (pair.qp.capacity.sends / 2).max(1).ilog2()) - 1;
+        Self { queue, rhythm, pair, types: PhantomData }
+    }
+
+    /// The queue pair's number, which its completions carry.
+    pub fn qp_number(&self) -> u32 {
+        self.pair.qp.number
+    }
+
+    /// How many more requests it takes before the completion queue has to be polled.
+    #[inline]
+    pub fn room(&self) -> u32 {
+        self.pair.qp.capacity.sends.saturating_sub(self.queue.outstanding())
+    }
+
+    /// The most borrowed bytes that a request can carry.
+    pub fn inline_capacity(&self) -> usize {
+        self.pair.qp.capacity.inline as usize
+    }
+
+    /// Posts a request and rings the doorbell.
+    #[inline(always)]
+    pub fn post<O>(&mut self, request: Request<O, impl Payload>) -> Result<(), Refused>
+    where
+        T: Supports<O> + Direct,
+    {
+        self.post_with(request, |_, _| ())
+    }
+
+    /// Like [`Self::post`], for a transport whose requests name a destination.
+    #[inline(always)]
+    pub fn post_to<O>(
+        &mut self,
+        to: &T::To,
+        request: Request<O, impl Payload>,
+    ) -> Result<(), Refused>
+    where
+        T: Supports<O> + Addressed,
+    {
+        self.post_with(request, |queue, draft| T::address(queue, draft, to))
+    }
+
+    /// Posts all that `fill` pushes, and rings once when it returns or unwinds. As a rule only the
+    /// last request is signalled, and the buffers of the others come back with it.
+    #[inline(always)]
+    pub fn batch<R>(&mut self, fill: impl FnOnce(&mut Batch<'_, T, F>) -> R) -> R {
+        fill(&mut Batch { sender: self, latest: None, run: None, owed: id::SILENT })
+    }
+
+    #[inline(always)]
+    fn family(&self) -> crate::Family {
+        known::<F>(self.queue.family())
+    }
+
+    #[inline(always)]
+    fn post_with<O>(
+        &mut self,
+        request: Request<O, impl Payload>,
+        address: impl FnOnce(&SendQueue, &mut Draft),
+    ) -> Result<(), Refused> {
+        let family = self.family();
+        let draft = self.draft(self.queue.head(family), request, true, address)?;
+        self.queue.post(family, draft);
+        Ok(())
+    }
+
+    /// Builds a request, whose id then owns its payload. If it is `alone`, it cannot count on a later
+    /// one's completion.
+    #[inline(always)]
+    fn draft<O, P: Payload>(
+        &mut self,
+        place: Place,
+        request: Request<O, P>,
+        alone: bool,
+        address: impl FnOnce(&SendQueue, &mut Draft),
+    ) -> Result<Draft, Refused> {
+        let Request { operation, mut payload, flags, tag, remote_room, .. } = request;
+        let (family, length, id) = (self.family(), payload.length(), payload.id(tag));
+        if length > remote_room {
+            std::hint::cold_path();
+            return Err(Refused::outside(length, remote_room, payload.into_buffer()));
+        }
+        let signalled = alone && id != id::SILENT || place.counter & self.rhythm == self.rhythm;
+        let flags = Flags(flags | (u32::from(signalled) * Flags::SIGNALLED));
+        let built = self.queue.begin((family, T::FORMAT), place, id, operation, flags).and_then(
+            #[inline(always)]
+            |mut draft| {
+                address(&self.queue, &mut draft);
+                payload.write(&self.queue, family, &mut draft).map(|()| draft)
+            },
+        );
+        match built {
+            Ok(draft) => {
+                id::give_up(payload);
+                Ok(draft)
+            }
+            Err(refusal) => Err(Refused::by_queue(refusal, payload.into_buffer())),
+        }
+    }
+}
+
+impl<T: Transport, F: Select> Batch<'_, T, F> {
+    /// Adds a request. If it is refused, the earlier ones are still posted.
+    #[inline(always)]
+    pub fn push<O>(&mut self, request: Request<O, impl Payload>) -> Result<(), Refused>
+    where
+        T: Supports<O> + Direct,
+    {
+        self.push_with(request, |_, _| ())
+    }
+
+    /// Like [`Self::push`], for a transport whose requests name a destination.
+    #[inline(always)]
+    pub fn push_to<O>(
+        &mut self,
+        to: &T::To,
+        request: Request<O, impl Payload>,
+    ) -> Result<(), Refused>
+    where
+        T: Supports<O> + Addressed,
+    {
+        self.push_with(request, |queue, draft| T::address(queue, draft, to))
+    }
+
+    #[inline(always)]
+    fn push_with<O>(
+        &mut self,
+        request: Request<O, impl Payload>,
+        address: impl FnOnce(&SendQueue, &mut Draft),
+    ) -> Result<(), Refused> {
+        let (family, queue) = (self.sender.family(), &self.sender.queue);
+        let place =
+            self.latest.as_ref().map_or(queue.head(family), |draft| queue.after(family, draft));
+        let draft = self.sender.draft(place, request, false, address)?;
+        self.owed |= draft.id;
+        if let Some(previous) = self.latest.replace(draft) {
+            let queue = &mut self.sender.queue;
+            match &mut self.run {
+                Some(run) => queue.extend(family, run, previous),
+                None => self.run = Some(queue.start(family, previous)),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<T: Transport, F: Select> Drop for Batch<'_, T, F> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let Some(mut last) = self.latest else { return };
+        let (family, queue) = (self.sender.family(), &mut self.sender.queue);
+        if self.owed != id::SILENT {
+            last.signal(family);
+        }
+        match self.run {
+            Some(mut run) => {
+                queue.extend(family, &mut run, last);
+                queue.ring(family, run);
+            }
+            None => queue.post(family, last),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The transports, as types, and what each of them can do.
+
+use gilboa_wqe::Transport as Format;
+
+use crate::driver::ring::{Draft, SendQueue};
+use crate::request::{AtomicOp, ReadOp, SendOp, WindowOp, WriteOp};
+use crate::sealed::Sealed;
+use crate::{Destination, SrqNumber, XrcTarget};
+
+/// Reliable connection: every operation, to one peer.
+#[derive(Debug)]
+pub enum Rc {}
+/// Unreliable connection: sends and writes, to one peer. Messages may be lost.
+#[derive(Debug)]
+pub enum Uc {}
+/// Unreliable datagram: sends of up to one MTU, to any peer. Messages may be lost.
+#[derive(Debug)]
+pub enum Ud {}
+/// Extended reliable connection: every operation, to any process on one node (ConnectX only).
+#[derive(Debug)]
+pub enum Xrc {}
+
+/// What an [`Endpoint`](crate::Endpoint) can describe: a transport, or an [`XrcTarget`].
+pub trait Role: Sealed {
+    #[doc(hidden)]
+    const CODE: u8;
+}
+
+/// What a [`Sender`](crate::Sender) carries.
+pub trait Transport: Role + Send + Sync + 'static {
+    #[doc(hidden)]
+    const FORMAT: Format;
+}
+
+/// A transport whose queue pair talks to one other.
+pub trait Connected: Transport {
+    /// What is at the other end.
+    type Peer: Role;
+}
+
+/// A transport whose queue pair also receives.
+#[diagnostic::on_unimplemented(
+    message = "an XRC sender receives nothing",
+    note = "use `Device::xrc_sender`, and an `XrcDomain` at the other end"
+)]
+pub trait Receiving: Transport {}
+
+/// A transport whose requests need no destination.
+#[diagnostic::on_unimplemented(
+    message = "a request on `{Self}` needs a destination",
+    note = "use `post_to` or `push_to`, with a `Destination` on UD and an `SrqNumber` on XRC"
+)]
+pub trait Direct: Transport {}
+
+/// A transport whose requests each name a destination.
+pub trait Addressed: Transport {
+    /// What they name.
+    type To;
+
+    #[doc(hidden)]
+    fn address(queue: &SendQueue, draft: &mut Draft, to: &Self::To);
+}
+
+/// A transport that has the kind of operation `O`.
+#[diagnostic::on_unimplemented(
+    message = "the transport `{Self}` has no such operation",
+    note = "UD only sends; UC also writes; reads and atomics need RC or XRC"
+)]
+pub trait Supports<O>: Transport {}
+
+macro_rules! transports {
+    ($($name:ident = $code:literal: $($operation:ident),*;)*) => {$(
+        impl Sealed for $name {}
+
+        impl Role for $name {
+            const CODE: u8 = $code;
+        }
+
+        impl Transport for $name {
+            const FORMAT: Format = Format::$name;
+        }
+
+        $(impl Supports<$operation> for $name {})*
+    )*};
+}
+
+transports! {
+    Rc = 1: SendOp, WriteOp, WindowOp, ReadOp, AtomicOp;
+    Uc = 2: SendOp, WriteOp, WindowOp;
+    Ud = 3: SendOp;
+    Xrc = 4: SendOp, WriteOp, WindowOp, ReadOp, AtomicOp;
+}
+
+impl Sealed for XrcTarget {}
+
+impl Role for XrcTarget {
+    const CODE: u8 = 5;
+}
+
+/// The role of a code, for messages.
+pub(crate) fn role_name(code: u8) -> &'static str {
+    match code {
+        Rc::CODE => "an RC queue pair",
+        Uc::CODE => "a UC queue pair",
+        Ud::CODE => "a UD queue pair",
+        Xrc::CODE => "an XRC sender",
+        XrcTarget::CODE => "an XRC target",
+        _ => "an unknown kind of queue pair",
+    }
+}
+
+impl Connected for Rc {
+    type Peer = Self;
+}
+
+impl Connected for Uc {
+    type Peer = Self;
+}
+
+impl Connected for Xrc {
+    type Peer = XrcTarget;
+}
+
+impl Receiving for Rc {}
+impl Receiving for Uc {}
+impl Receiving for Ud {}
+impl Direct for Rc {}
+impl Direct for Uc {}
+
+impl Addressed for Ud {
+    type To = Destination;
+
+    #[inline(always)]
+    fn address(queue: &SendQueue, draft: &mut Draft, to: &Destination) {
+        queue.address(draft, &to.vector, to.qp_number, to.qkey);
+    }
+}
+
+impl Addressed for Xrc {
+    type To = SrqNumber;
+
+    #[inline(always)]
+    fn address(_: &SendQueue, draft: &mut Draft, to: &SrqNumber) {
+        draft.set_remote_srq(to.0);
+    }
+}
