@@ -146,8 +146,10 @@ impl<F: Select> CompletionQueue<F> {
             if let Some(completion) = self.poll_or_arm()? {
                 return Ok(completion);
             }
-            let wakeup = AsyncFd::with_interest(self.wakeup.as_fd(), Interest::READABLE)?;
-            wakeup.readable().await?.retain_ready();
+            // SAFETY: the descriptor is borrowed, so it stays open and the same while it is registered.
+            let wakeup =
+                unsafe { AsyncFd::register_with_interest(self.wakeup.as_fd(), Interest::READABLE) };
+            wakeup.map_err(std::io::Error::from)?.readable().await?.retain_ready();
         }
     }
 

@@ -103,7 +103,9 @@ unsafe fn begin<const F: usize, const T: usize>(
             let operation = operation?;
             let latest = batch.drafts.last();
             let place = latest.map_or(queue.head(family), |draft| queue.after(family, draft));
-            batch.drafts.push(queue.begin((family, transport), place, id, operation, flags)?);
+            let mut draft = queue.begin((family, transport), place, id, operation, flags)?;
+            queue.hold_back(family, &mut draft);
+            batch.drafts.push(draft);
             batch.open = !matches!(operation, Operation::Bind(_) | Operation::LocalInvalidate(_));
             batch.unaddressed = true;
             Ok(())

@@ -84,6 +84,8 @@ pub struct Draft {
     pub(super) units: u32,
     /// The card needs nothing more from memory to start it, so BlueFlame saves it a fetch (X9).
     pub(super) self_contained: bool,
+    /// The WQE that it brings within the card's reach has been stamped already.
+    headroom_kept: bool,
     fence: u32,
     /// The flags and the immediate word, in memory order.
     flags: u32,
@@ -123,6 +125,13 @@ pub struct Run {
     first: Place,
     opcode: Opcode,
     size: u32,
+}
+
+impl Run {
+    #[inline(always)]
+    fn of(first: &Draft) -> Self {
+        Self { first: first.place, opcode: first.opcode, size: first.size() }
+    }
 }
 
 /// The posting half of a send queue.
@@ -283,6 +292,7 @@ impl SendQueue {
             opcode,
             units: if transport == Transport::Ud { 1 + DATAGRAM_UNITS } else { 1 },
             self_contained: false,
+            headroom_kept: false,
             fence: (flags & Flags::FENCE) * FENCE,
             flags: self.flags[(flags >> 1 & 3) as usize],
             immediate: 0,
@@ -345,6 +355,14 @@ impl SendQueue {
         wqe.write(3 * UNIT, [pair(qp_number, qkey), vector.ethernet]);
     }
 
+    /// Must be called for a draft that waits while more than one other is built after it. Those may
+    /// reach the slot that it has to stamp, so it does that now.
+    #[inline(always)]
+    pub fn hold_back(&self, family: Family, draft: &mut Draft) {
+        self.keep_headroom(family, draft);
+        draft.headroom_kept = true;
+    }
+
     /// Takes back a draft that will not be published: its chunks must look unwritten again (X4).
     pub fn abandon(&self, draft: &Draft) {
         if self.family == Family::ConnectX {
@@ -365,18 +383,19 @@ impl SendQueue {
             if let Some(register) = &self.blueflame {
                 register.send(self.ring.slot(draft.place.slot), draft.units as usize * UNIT);
             }
-            self.keep_headroom(family);
         } else {
-            let run = self.start(family, draft);
-            self.ring(family, run);
+            self.publish(family, &draft, DBD, 0);
+            self.ring(family, Run::of(&draft));
         }
+        self.keep_headroom(family, &draft);
     }
 
     /// Publishes the draft at the head as the first of a run.
     #[inline(always)]
     pub fn start(&mut self, family: Family, draft: Draft) -> Run {
         self.publish(family, &draft, DBD, 0);
-        Run { first: draft.place, opcode: draft.opcode, size: draft.size() }
+        self.keep_headroom(family, &draft);
+        Run::of(&draft)
     }
 
     /// Publishes the draft at the head as the next of a run.
@@ -389,9 +408,9 @@ impl SendQueue {
             self.ring(family, *run);
             *run = self.start(family, draft);
         } else {
-            self.keep_headroom(family);
             // T5: only Arbel counts every WQE as a doorbell.
             self.publish(family, &draft, if family == Family::Arbel { DBD } else { 0 }, 0);
+            self.keep_headroom(family, &draft);
         }
     }
 
@@ -401,8 +420,8 @@ impl SendQueue {
         let Bell { number, record, uar } = &self.bell;
         let doorbell = match family {
             Family::ConnectX => {
-                uar.ring_32::<{ signal::CONNECTX_SEND_REGISTER }>(signal::connectx_send(*number));
-                return self.keep_headroom(family);
+                let doorbell = signal::connectx_send(*number);
+                return uar.ring_32::<{ signal::CONNECTX_SEND_REGISTER }>(doorbell);
             }
             Family::Tavor => signal::tavor_send(self.offset_of(first.slot), opcode, size, *number),
             // A2
@@ -438,12 +457,13 @@ impl SendQueue {
         self.ring.slot(place.previous_slot(slots)).hand_over(0, link);
     }
 
-    /// Stamps the WQE that the latest one has brought within the card's reach (X3). A WQE of one
+    /// Stamps the WQE that this one brings within the card's reach (X3). A WQE of one
     /// chunk has nothing to stamp, and a longer one only the chunks that it used last time (X4).
     #[inline(always)]
-    fn keep_headroom(&self, family: Family) {
-        if family == Family::ConnectX && self.ring.stride() as usize > CHUNK {
-            let counter = self.window.head.counter.wrapping_add(self.headroom - 1);
+    fn keep_headroom(&self, family: Family, draft: &Draft) {
+        if family == Family::ConnectX && self.ring.stride() as usize > CHUNK && !draft.headroom_kept
+        {
+            let counter = draft.place.counter.wrapping_add(self.headroom);
             let wqe = self.ring.slot(counter & (self.ring.slots() - 1));
             wqe.store_u32(CHUNK, send::STAMP);
             if wqe.length() > 2 * CHUNK {
