@@ -94,6 +94,10 @@ impl Qp {
         let ledger = |slots| Ledger::new(slots, spec.release);
         let ledgers = [ledger(layout.send.slots)?, ledger(layout.receive.slots)?];
         let memory = spec.pd.work_ring(layout.bytes())?;
+        let (send_ring, receive_ring) =
+            ((&memory.pages, layout.send), (&memory.pages, layout.receive));
+        SendQueue::initialise(family, send_ring);
+        ReceiveQueue::initialise(family, receive_ring, room.receive_entries);
         let records = [
             context.records.take(RecordKind::Send)?,
             // X13
@@ -106,14 +110,15 @@ impl Qp {
             .map_err(|error| error.pinning(layout.bytes() as u64))?;
         let handle = Handle::new(context.uverbs(), Kind::Qp, reply.qp_handle);
         let capacity = granted(context, room, &reply, has_receive_queue)?;
+        if capacity.receive_entries != room.receive_entries {
+            ReceiveQueue::initialise(family, receive_ring, capacity.receive_entries);
+        }
 
         let [send_bell, receive_bell] =
             records.each_ref().map(|record| context.bell(reply.qpn, record));
         let number = send_bell.number;
         context.records.identify(&records[0], RecordKind::Send, number);
         context.records.identify(&records[1], RecordKind::Receive, number);
-        let (send_ring, receive_ring) =
-            ((&memory.pages, layout.send), (&memory.pages, layout.receive));
         let [send_ledger, receive_ledger] = &ledgers;
         let halves = QpHalves {
             send: SendQueue::new(

@@ -189,18 +189,11 @@ pub struct ReceiveQueue {
 }
 
 impl ReceiveQueue {
-    /// An empty queue whose requests have up to `entries` scatter entries.
-    pub fn new(
-        family: Family,
-        (pages, extent): (&Arc<Pages>, Extent),
-        entries: u32,
-        ledger: Ledger,
-        bell: Bell,
-    ) -> Self {
+    /// Links a new ring, for good (T1, A1). The card may look at it as soon as the QP exists.
+    pub fn initialise(family: Family, (pages, extent): (&Arc<Pages>, Extent), entries: u32) {
         let Extent { offset, slots, stride } = extent;
-        let ring = Ring::new(pages, offset, slots, stride);
+        let ring = Ring::<UNIT>::new(pages, offset, slots, stride);
         for slot in (0..slots).filter(|_| family != Family::ConnectX) {
-            // T1, A1: linked now, and never unlinked.
             let wqe = ring.slot(slot);
             wqe.store_u64(0, receive::prelink(family, (slot + 1) % slots * stride, entries));
             match family {
@@ -208,6 +201,17 @@ impl ReceiveQueue {
                 _ => clear_list(wqe),
             }
         }
+    }
+
+    /// An empty queue, in a ring that was [initialised](Self::initialise) for as many `entries`.
+    pub fn new(
+        family: Family,
+        (pages, Extent { offset, slots, stride }): (&Arc<Pages>, Extent),
+        entries: u32,
+        ledger: Ledger,
+        bell: Bell,
+    ) -> Self {
+        let ring = Ring::new(pages, offset, slots, stride);
         Self { ring, window: Window::new(ledger, slots), entries, bell, family }
     }
 

@@ -161,7 +161,7 @@ pub(super) struct Limits {
 }
 
 impl SendQueue {
-    /// A queue in RESET, which takes no request yet.
+    /// A queue in an [initialised](Self::initialise) ring. It takes no request yet.
     pub fn new(
         (family, transport): (Family, Transport),
         (pages, extent): (&Arc<Pages>, Extent),
@@ -177,7 +177,7 @@ impl SendQueue {
             (send::standing_flags(family, transport) | signal | solicit).to_be()
         });
         let blueflame_units = blueflame.as_ref().map_or(0, |register| register.capacity() / UNIT);
-        let queue = Self {
+        Self {
             ring: Ring::new(pages, extent.offset, extent.slots, extent.stride),
             window: Window::new(ledger, 0),
             flags,
@@ -193,19 +193,22 @@ impl SendQueue {
             blueflame,
             family,
             checksums: false,
-        };
-        queue.initialise();
-        queue
+        }
     }
 
-    fn initialise(&self) {
-        let slots = self.ring.slots();
-        for slot in 0..slots {
-            let wqe = self.ring.slot(slot);
-            match self.family {
+    /// Prepares a new ring. The card may look at it as soon as the QP exists.
+    pub fn initialise(family: Family, (pages, extent): (&Arc<Pages>, Extent)) {
+        let Extent { offset, slots, stride } = extent;
+        Self::clear(family, &Ring::new(pages, offset, slots, stride), offset);
+    }
+
+    fn clear(family: Family, ring: &Ring<CHUNK>, offset: u32) {
+        for slot in 0..ring.slots() {
+            let (wqe, next) = (ring.slot(slot), (slot + 1) % ring.slots());
+            match family {
                 Family::Tavor => {}
                 // A1
-                Family::Arbel => wqe.store_u64(0, pair(self.offset_of((slot + 1) % slots), 0)),
+                Family::Arbel => wqe.store_u64(0, pair(offset + next * ring.stride(), 0)),
                 // X2
                 Family::ConnectX => {
                     wqe.store_u64(0, send::NOT_POSTED);
@@ -220,7 +223,7 @@ impl SendQueue {
         self.window.reset();
         self.window.set_capacity(0);
         self.bell.record.announce(0);
-        self.initialise();
+        Self::clear(self.family, &self.ring, self.offset);
     }
 
     /// Lets the queue take requests: its QP has reached RTS, or an error state that flushes them.
