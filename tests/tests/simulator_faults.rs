@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use gilboa_ibverbs::client::{ALL_ACCESS, Context, Qp, Request};
@@ -217,10 +218,12 @@ fn a_broken_rule_fails_a_run_whose_program_succeeds() {
         let rings = gilboa_sim_wire::control::rings().unwrap();
         let ring =
             rings.iter().find(|ring| ring.kind == gilboa_sim_wire::control::Ring::SEND).unwrap();
-        let owner = std::ptr::with_exposed_provenance_mut::<u8>(ring.address as usize);
-        // SAFETY: the ring is mapped while its QP lives. This hands the card a WQE that is not there.
-        unsafe { std::sync::atomic::AtomicU8::from_ptr(owner) }
-            .fetch_and(0x7f, std::sync::atomic::Ordering::Relaxed);
+        let wqe = std::ptr::with_exposed_provenance::<AtomicU8>(ring.address as usize);
+        // Hands the card the first WQE, and only then changes its flags.
+        for (offset, bit) in [(0, 0x80), (11, 0x02)] {
+            // SAFETY: the ring is mapped while its QP lives.
+            unsafe { &*wqe.add(offset) }.fetch_xor(bit, Ordering::SeqCst);
+        }
     });
     let Some(finished) = finished else { return };
     assert!(
