@@ -135,6 +135,12 @@ int main(int count, char **arguments)
 		post(qp, IBV_WR_SEND, IBV_SEND_SIGNALED);
 		take_event(channel);
 		post(qp, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED);
+	} else if (is("not-drained")) {
+		struct ibv_wc wc;
+		post(qp, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED);
+		post(qp, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED);
+		take_event(channel);
+		MUST(ibv_poll_cq(cq, 1, &wc) == 1 && !ibv_req_notify_cq(cq, 0));
 	} else if (is("unsignalled")) {
 		post(qp, IBV_WR_SEND, 0);
 	} else if (is("write-for-send") || is("slow-reply")) {
@@ -155,6 +161,11 @@ int main(int count, char **arguments)
 		MUST(!ibv_destroy_qp(qp) && !ibv_destroy_cq(cq));
 	else
 		wait_for(cq);
+	/* A card raises an event for a completion that came after the last one, but only once. */
+	if (is("not-drained")) {
+		MUST(!ibv_req_notify_cq(cq, 0));
+		wait_for(cq);
+	}
 	fputs("the wait ended\n", stdout);
 	return 1;
 }

@@ -5,6 +5,7 @@ pub mod guest;
 pub mod headers;
 pub mod i686;
 pub mod pair;
+pub mod programs;
 pub mod simulator;
 pub mod tree;
 

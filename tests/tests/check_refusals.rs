@@ -9,11 +9,11 @@ use gilboa_tests::checked::{Side, connected, diagnosed};
 fn refused_sends() {
     let phrases = [
         "the QP is in state RESET, which takes no sends",
-        "UC QPs cannot do IBV_WR_RDMA_READ",
-        "IBV_WR_RDMA_READ cannot be inline",
-        "2000 bytes are inline, but the QP's max_inline_data is",
-        "a UD send has no address handle",
-        "the send queue is full",
+        "cannot do Read on this type of queue pair",
+        "so it cannot be inline",
+        "2000 inline bytes, and at most",
+        "wr.ud.ah",
+        "the queue is full",
     ];
     for card in FAMILIES {
         diagnosed(card, &phrases, || {
@@ -41,9 +41,9 @@ fn refused_sends() {
 fn refused_receives() {
     let phrases = [
         "ibv_post_recv failed with ENOMEM",
-        "the queue is full: it holds 8 receives",
-        "the request has 40 SGEs",
-        "the QP has no receive queue",
+        "the queue is full: all 8",
+        "the request has 40 scatter or gather entries, and at most",
+        "a QP on an SRQ receives by ibv_post_srq_recv",
         "ibv_post_srq_recv failed with ENOMEM",
     ];
     for card in FAMILIES {
@@ -117,13 +117,13 @@ fn refused_transitions() {
 #[test]
 fn refused_creations() {
     let phrases = [
-        "max_send_wr is 1000000, but",
-        "max_recv_sge is 100, but",
-        "cqe is 100000000, but",
-        "max_wr is 1000000, but",
+        "1000000 outstanding sends were asked for, and the limit is",
+        "100 scatter entries",
+        "100000000 CQ entries",
+        "1000000 receives in an SRQ",
         "need IBV_ACCESS_LOCAL_WRITE",
-        "port_num is 0",
-        "max_inline_data is 4096",
+        "has ports 1 to 2, not 0",
+        "4096 inline bytes",
     ];
     for card in FAMILIES {
         diagnosed(card, &phrases, || {

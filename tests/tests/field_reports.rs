@@ -51,7 +51,7 @@ fn a_refused_post_says_why() {
     let phrases = [
         "ibv_post_send failed with ENOMEM",
         "the send queue can never drain: none of its",
-        "SGEs, but the queue's max_send_sge is",
+        "gather entries, and at most",
         "99 is no opcode",
     ];
     for card in FAMILIES {
@@ -83,7 +83,7 @@ fn a_refused_post_says_why() {
 #[test]
 fn a_cq_past_the_locked_memory_limit_names_it() {
     for (limit, code) in [("65536", libc::ENOMEM), ("0", libc::EPERM)] {
-        let limit_is = format!("the limit on locked memory is {limit} bytes");
+        let limit_is = format!("locked-memory limit for the whole process is {limit} ");
         let phrases = ["ibv_create_cq failed with E", "262144 bytes", &limit_is, "ulimit -l"];
         diagnosed(&format!("connectx2 --memlock {limit}"), &phrases, || {
             let context = client::Context::open("mlx4_0").unwrap();
@@ -148,7 +148,7 @@ fn a_read_that_the_target_forbids_copies_nothing() {
 #[test]
 fn a_resized_cq_keeps_its_completions() {
     for card in FAMILIES {
-        diagnosed(card, &["ibv_resize_cq failed with EINVAL", "unpolled"], || {
+        diagnosed(card, &["ibv_resize_cq failed with EINVAL", "the 5 that are not yet polled"], || {
             let [mut near, far] = Side::both();
             near.cq = near.context.create_cq(15, None).unwrap();
             let sides @ [near, far] = &[near, far];

@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use libc::c_void;
+use libc::{c_int, c_void};
 
 use super::model::{Address, model};
 use super::report::{self, Advice, Diagnosis, Doubt};
@@ -35,15 +35,7 @@ impl ControlCall {
             }
             return;
         };
-        let fix = match *errno {
-            libc::EIO => "the card has failed or was removed: close it, and read the kernel log",
-            libc::EPERM
-                if verb == "ibv_create_qp" && fix.is_empty() && !cause.contains("ulimit") =>
-            {
-                "raw packet QPs need CAP_NET_RAW"
-            }
-            _ => fix,
-        };
+        let fix = if fix.is_empty() { usual_fix(verb, *errno) } else { fix };
         let what = format!("{verb} failed with {}", names::errno(*errno));
         let diagnosis = Diagnosis::new(what, (cause.to_string(), fix));
         match *errno {
@@ -51,6 +43,25 @@ impl ControlCall {
             libc::EINVAL if cause.contains("inline bytes") => diagnosis.hold(Doubt::SizeProbe),
             _ => diagnosis.report(),
         }
+    }
+}
+
+fn usual_fix(verb: &str, errno: c_int) -> &'static str {
+    match (errno, verb) {
+        (libc::EIO, _) => "the card has failed or was removed: close it, and read the kernel log",
+        (libc::EOPNOTSUPP, _) => "do without it on this card; `ibv_devinfo -v` lists what it has",
+        (libc::EINVAL, "ibv_create_qp") => {
+            "keep cap within max_qp_wr and max_sge, and max_inline_data within one WQE of 1008 bytes"
+        }
+        (libc::EINVAL, "ibv_create_srq") => "keep attr within max_srq_wr and max_srq_sge",
+        (libc::EINVAL, "ibv_create_cq" | "ibv_create_cq_ex" | "ibv_resize_cq") => {
+            "keep cqe within max_cqe, and above what is unpolled"
+        }
+        (libc::EPERM, "ibv_create_qp" | "ibv_create_flow") => {
+            "raw packet QPs and flows need CAP_NET_RAW; any queue needs `ulimit -l` above 0"
+        }
+        (libc::ENOMEM | libc::EPERM, _) => "raise `ulimit -l`, or free objects that are not needed",
+        _ => "",
     }
 }
 
