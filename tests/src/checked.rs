@@ -1,12 +1,11 @@
 //! Runs verbs code under `gilboa run --check`, and holds what it prints against expectations.
 
-use std::time::Duration;
-
 use gilboa_ibverbs::client::{
-    ALL_ACCESS, Context, Cq, Link, Mr, Pd, Qp, QpBuilder, Receive, Request, device_names,
+    ALL_ACCESS, Context, Cq, Link, Mr, Pd, Qp, QpBuilder, Receive, Request,
 };
 use gilboa_ibverbs::{ibv_qp_type, ibv_wc};
 
+use crate::simulator::device_names;
 use crate::{DEADLINE, rerun_under};
 
 /// Runs `body` on a card under `--check`, and fails unless standard error has every phrase.
@@ -34,8 +33,7 @@ pub struct Side {
 impl Side {
     /// Both simulated cards.
     pub fn both() -> [Self; 2] {
-        let mut names = device_names().unwrap();
-        names.sort();
+        let names = device_names();
         [0, 1].map(|card| {
             let context = Context::open(&names[card]).unwrap();
             assert!(context.served_by_gilboa().unwrap());
@@ -78,8 +76,7 @@ impl Side {
 
     /// Waits for the next asynchronous event of this kind, passing over others.
     pub fn event(&self, kind: u32) {
-        let patience: Duration = DEADLINE / 2;
-        while self.context.next_event(patience).unwrap().expect("an event").kind != kind {}
+        while self.context.next_event(DEADLINE / 2).unwrap().expect("an event").kind != kind {}
     }
 }
 

@@ -148,29 +148,33 @@ fn a_read_that_the_target_forbids_copies_nothing() {
 #[test]
 fn a_resized_cq_keeps_its_completions() {
     for card in FAMILIES {
-        diagnosed(card, &["ibv_resize_cq failed with EINVAL", "the 5 that are not yet polled"], || {
-            let [mut near, far] = Side::both();
-            near.cq = near.context.create_cq(15, None).unwrap();
-            let sides @ [near, far] = &[near, far];
-            let [qp, peer] = connected(sides, IBV_QPT_RC);
-            let leave_five = || {
-                for id in 0..5 {
-                    qp.post_send(&[Request::write(&[], far.memory.remote(0)).id(id)]).unwrap();
-                }
-                // Once this has arrived and the read behind it has returned, the five are there.
-                far.receive(&peer, 8);
-                qp.post_send(&[near.send(8).unsignalled()]).unwrap();
-                far.completion();
-                far.run(&peer, Request::read(&[far.memory.sge(0, 8)], near.memory.remote(0)));
-            };
-            let ids = || (0..5).map(|_| near.completion().wr_id).collect::<Vec<_>>();
-            leave_five();
-            near.cq.resize(100).unwrap();
-            assert_eq!(ids(), [0, 1, 2, 3, 4]);
-            leave_five();
-            assert_eq!(errno(near.cq.resize(1)), Some(libc::EINVAL));
-            assert_eq!(ids(), [0, 1, 2, 3, 4]);
-        });
+        diagnosed(
+            card,
+            &["ibv_resize_cq failed with EINVAL", "the 5 that are not yet polled"],
+            || {
+                let [mut near, far] = Side::both();
+                near.cq = near.context.create_cq(15, None).unwrap();
+                let sides @ [near, far] = &[near, far];
+                let [qp, peer] = connected(sides, IBV_QPT_RC);
+                let leave_five = || {
+                    for id in 0..5 {
+                        qp.post_send(&[Request::write(&[], far.memory.remote(0)).id(id)]).unwrap();
+                    }
+                    // Once this has arrived and the read behind it has returned, the five are there.
+                    far.receive(&peer, 8);
+                    qp.post_send(&[near.send(8).unsignalled()]).unwrap();
+                    far.completion();
+                    far.run(&peer, Request::read(&[far.memory.sge(0, 8)], near.memory.remote(0)));
+                };
+                let ids = || (0..5).map(|_| near.completion().wr_id).collect::<Vec<_>>();
+                leave_five();
+                near.cq.resize(100).unwrap();
+                assert_eq!(ids(), [0, 1, 2, 3, 4]);
+                leave_five();
+                assert_eq!(errno(near.cq.resize(1)), Some(libc::EINVAL));
+                assert_eq!(ids(), [0, 1, 2, 3, 4]);
+            },
+        );
     }
 }
 
