@@ -142,7 +142,10 @@ int main(int count, char **arguments)
 		take_event(channel);
 		MUST(ibv_poll_cq(cq, 1, &wc) == 1 && !ibv_req_notify_cq(cq, 0));
 	} else if (is("unsignalled")) {
+		struct ibv_wc wc;
 		post(qp, IBV_WR_SEND, 0);
+		while (!ibv_poll_cq(far_cq, 1, &wc))
+			usleep(1000);
 	} else if (is("write-for-send") || is("slow-reply")) {
 		post_receive(qp);
 		post(qp, IBV_WR_RDMA_WRITE, 0);

@@ -1,6 +1,6 @@
 //! `--check` explains error completions and events, with the request that caused them.
 
-use gilboa_ibverbs::client::{ALL_ACCESS, Receive, Remote, Request};
+use gilboa_ibverbs::client::{ALL_ACCESS, QKEY, Receive, Remote, Request};
 use gilboa_ibverbs::*;
 use gilboa_tests::checked::{Side, connected, connected_with, diagnosed};
 use gilboa_tests::{DEADLINE, FAMILIES};
@@ -138,6 +138,20 @@ fn an_unknown_srq_number() {
         target.connect(&near.link_to(&qp)).unwrap();
         assert_ne!(near.run(&qp, near.send(8).srq(0x4321)).status, IBV_WC_SUCCESS);
     });
+}
+
+#[test]
+fn dropped_messages_are_told_by_the_simulator() {
+    for transport in [IBV_QPT_UC, IBV_QPT_UD] {
+        let card = if transport == IBV_QPT_UC { "arbel" } else { "connectx3" };
+        diagnosed(card, &["was dropped", "receive"], || {
+            let sides @ [near, far] = &Side::both();
+            let [qp, peer] = connected(sides, transport);
+            let path = near.pd.create_ah(far.context.address(1).unwrap().path(1)).unwrap();
+            let send = near.send(8).to(&path, peer.number(), QKEY);
+            assert_eq!(near.run(&qp, send).status, IBV_WC_SUCCESS);
+        });
+    }
 }
 
 #[test]

@@ -122,9 +122,13 @@ fn a_read_that_the_target_forbids_copies_nothing() {
     let phrases = [
         "IBV_WC_REM_ACCESS_ERR (10), vendor_err 0x88",
         "request: wr_id 0x6, IBV_WR_RDMA_READ of 16 bytes",
-        "lacks IBV_ACCESS_REMOTE_READ",
+        "is unknown, does not cover 0x",
+        // The simulator sees the target, and tells the three apart.
+        "is outside the region 0x",
+        "names no registered region",
+        "lacks IBV_ACCESS_REMOTE_READ\n  fix: add that right",
     ];
-    let printed = diagnosed("connectx3", &phrases, || {
+    diagnosed("connectx3", &phrases, || {
         let sides @ [near, far] = &Side::both();
         let private = far.pd.register(4096, IBV_ACCESS_LOCAL_WRITE).unwrap();
         [&far.memory, &private].iter().for_each(|memory| memory.write(0, &[0xff; 4096]));
@@ -140,8 +144,6 @@ fn a_read_that_the_target_forbids_copies_nothing() {
             assert_eq!(near.memory.read(0, 16), [0; 16]);
         }
     });
-    // The simulator sees the target, and tells the three apart.
-    printed.inspect(|printed| assert_eq!(printed.matches("cause: ").count(), 4, "{printed}"));
 }
 
 /// linux-rdma/rdma-core pull request 1576.

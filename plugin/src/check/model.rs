@@ -71,6 +71,8 @@ pub(super) struct Cq {
     pub(super) arming: Arming,
     /// Signalled sends that it has yet to deliver.
     pub(super) awaited_sends: usize,
+    /// At least as many receives as its queues can hold.
+    pub(super) receive_slots: usize,
     /// The XRC SRQs that complete here.
     pub(super) xrc_srqs: Vec<Address>,
     /// Counts posts, completions, arms and events.
@@ -201,6 +203,13 @@ impl Model {
         }
     }
 
+    /// Notes that a receive queue, if there is one, completes on `cq`.
+    pub(super) fn feed(&mut self, receiver: Address, cq: Address) {
+        if let (Some(receiver), Some(cq)) = (self.receivers.get(&receiver), self.cqs.get_mut(&cq)) {
+            cq.receive_slots = cq.receive_slots.saturating_add(receiver.max_wr as usize);
+        }
+    }
+
     pub(super) fn add_send(&mut self, qp: Address, mut request: Request) {
         let Some(qp) = self.qps.get_mut(&qp) else { return };
         if qp.signals_all {
@@ -274,10 +283,12 @@ impl Model {
         self.numbers.retain(|(owner, _), _| *owner != context);
     }
 
-    /// How many posted receives may complete on `cq`.
-    pub(super) fn awaited_receives(&self, cq: Address) -> usize {
-        let through_qps = self.qps.values().filter(|qp| qp.receive_cq == cq).map(|qp| qp.receiver);
-        let direct = self.receivers.iter().filter(|(_, queue)| queue.cq == cq).map(|(at, _)| *at);
+    /// How many posted receives may complete on the CQs that `is_meant` picks.
+    pub(super) fn awaited_receives(&self, is_meant: impl Fn(Address) -> bool) -> usize {
+        let through_qps =
+            self.qps.values().filter(|qp| is_meant(qp.receive_cq)).map(|qp| qp.receiver);
+        let direct =
+            self.receivers.iter().filter(|(_, queue)| is_meant(queue.cq)).map(|(at, _)| *at);
         let mut queues: Vec<_> = through_qps.chain(direct).collect();
         queues.sort_unstable();
         queues.dedup();

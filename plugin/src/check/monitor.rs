@@ -15,9 +15,12 @@ use super::waits::{self, Sleeper};
 use crate::boundary;
 use crate::loader::symbol;
 
+const NAME: &str = "gilboa-check";
 const PERIOD: Duration = Duration::from_millis(200);
 /// How long nothing must happen before a wait is judged.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// One look may fall between a completion and the wake-up that it brings.
+const VERDICTS: u32 = 3;
 
 pub(super) static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 
@@ -62,7 +65,7 @@ pub(super) fn start() {
         let (mut all, mut before) = mem::zeroed();
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
-        if let Err(error) = thread::Builder::new().name("gilboa-check".into()).spawn(run) {
+        if let Err(error) = thread::Builder::new().name(NAME.into()).spawn(run) {
             report::write_line(&format_args!("gilboa: waits will not be checked: {error}"));
         }
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
@@ -95,7 +98,8 @@ struct Stall {
     progress: u64,
     since: Instant,
     last_seen: Instant,
-    is_judged: bool,
+    /// How many looks in a row have found it hopeless.
+    verdicts: u32,
 }
 
 #[derive(Default)]
@@ -130,22 +134,29 @@ impl Monitor {
 
     fn follow(&mut self, model: &Model, wait: Wait, progress: u64, sleepers: &[Sleeper]) {
         let now = Instant::now();
-        let fresh = || Stall { progress, since: now, last_seen: now, is_judged: false };
+        let fresh = || Stall { progress, since: now, last_seen: now, verdicts: 0 };
         let stall = self.stalls.entry(wait).or_insert_with(fresh);
         if stall.progress != progress {
             *stall = fresh();
         }
         stall.last_seen = now;
-        if stall.is_judged || now - stall.since < PATIENCE {
+        if stall.verdicts == VERDICTS || now - stall.since < PATIENCE {
             return;
         }
         let diagnosis = match wait {
+            Wait::Asleep(sleeper) if has_event(sleeper.channel) => None,
             Wait::Asleep(sleeper) => waits::judge_sleeper(model, sleeper, all_asleep(sleepers)),
             Wait::Polling(cq) => waits::judge_poller(model, cq),
         };
-        stall.is_judged = diagnosis.is_some();
-        diagnosis.into_iter().for_each(Diagnosis::report);
+        stall.verdicts = if diagnosis.is_some() { stall.verdicts + 1 } else { 0 };
+        diagnosis.filter(|_| stall.verdicts == VERDICTS).into_iter().for_each(Diagnosis::report);
     }
+}
+
+fn has_event(channel: c_int) -> bool {
+    let mut entry = libc::pollfd { fd: channel, events: libc::POLLIN, revents: 0 };
+    // SAFETY: there is one entry.
+    unsafe { libc::poll(&mut entry, 1, 0) != 0 }
 }
 
 /// Whether every thread of the program sleeps on a completion channel.
@@ -154,7 +165,7 @@ fn all_asleep(sleepers: &[Sleeper]) -> bool {
     threads.flatten().all(|thread| {
         let id = thread.file_name().to_str().and_then(|id| id.parse().ok());
         let name = || fs::read_to_string(thread.path().join("comm")).unwrap_or_default();
-        sleepers.iter().any(|sleeper| Some(sleeper.thread) == id) || name().starts_with("gilboa-")
+        sleepers.iter().any(|sleeper| Some(sleeper.thread) == id) || name().trim_end() == NAME
     })
 }
 

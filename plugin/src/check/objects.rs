@@ -103,6 +103,7 @@ pub(crate) fn qp_created(
             attributes: ibv_qp_attr { cap, ..Default::default() },
             ..Default::default()
         };
+        model.feed(noted.receiver, noted.receive_cq);
         model.qps.insert(at, noted);
         report::withdraw(Doubt::SizeProbe);
     });
@@ -138,6 +139,7 @@ pub(crate) fn srq_created(at: *mut ibv_srq, pd: &ibv_pd, number: u32, size: u32,
         let name = model.name(context, "SRQ", number);
         let queue = Receiver::new(ReceiverKind::Srq, context, name, pd.handle, size);
         model.receivers.insert(at, Receiver { cq, ..queue });
+        model.feed(at, cq);
         model.cqs.entry(cq).and_modify(|cq| cq.xrc_srqs.push(at));
     });
 }
@@ -148,6 +150,7 @@ pub(crate) fn wq_created(at: *mut ibv_wq, pd: &ibv_pd, number: u32, size: u32, c
         let name = model.name(context, "WQ", number);
         let queue = Receiver::new(ReceiverKind::Wq, context, name, pd.handle, size);
         model.receivers.insert(at, Receiver { cq, ..queue });
+        model.feed(at, cq);
         model.numbers.insert((context, number), at);
     });
 }

@@ -25,11 +25,6 @@ impl Model {
     fn holds(&self, cq: Address, count: usize) -> bool {
         self.may_inspect(cq) && count > 0 && rings::unpolled_cqe(cq, count - 1).is_some()
     }
-
-    /// Whether nothing is under way that could complete on these CQs.
-    fn awaits_nothing<'a>(&self, mut cqs: impl Iterator<Item = (&'a Address, &'a Cq)>) -> bool {
-        cqs.all(|(address, cq)| cq.awaited_sends == 0 && self.awaited_receives(*address) == 0)
-    }
 }
 
 /// Why a sleeper will not wake. `is_alone` says that no other thread could post or arm for it.
@@ -76,18 +71,19 @@ pub(super) fn judge_sleeper(model: &Model, sleeper: Sleeper, is_alone: bool) -> 
         return None;
     }
     let (_, first) = cqs.clone().next()?;
-    let awaits_nothing = model.awaits_nothing(cqs.clone());
+    let is_here = |cq| model.cqs.get(&cq).is_some_and(|cq| cq.channel == Some(sleeper.channel));
+    let awaits_sends = cqs.clone().any(|(_, cq)| cq.awaited_sends > 0);
+    let awaits_nothing = !awaits_sends && model.awaited_receives(is_here) == 0;
     if !cqs.clone().any(|(_, cq)| is_armed(cq)) {
         return (is_alone || !awaits_nothing).then(|| unarmed(first));
     }
 
     // Only what the sleeper itself posted shows what it is waiting for.
-    let is_here = |address| cqs.clone().any(|(here, _)| *here == address);
     let last_sends = model.qps.values().filter(|qp| is_here(qp.send_cq) || is_here(qp.receive_cq));
     let mut last_sends = last_sends.filter_map(|qp| qp.unanswered.as_ref());
     let mine = last_sends.find(|(thread, _)| *thread == sleeper.thread).map(|(_, send)| send);
     match mine {
-        _ if cqs.clone().any(|(_, cq)| cq.awaited_sends > 0) => None,
+        _ if awaits_sends => None,
         Some(send) if send.opcode == Some(IBV_WR_RDMA_WRITE) && !awaits_nothing => Some(
             hopeless(
                 first,
@@ -117,12 +113,12 @@ const SIGNAL: &str = "set IBV_SEND_SIGNALED on the request that is waited for";
 /// Why a CQ that is polled without pause will stay empty.
 pub(super) fn judge_poller(model: &Model, address: Address) -> Option<Diagnosis> {
     // Progress engines poll idle CQs too, so this holds only if the whole process awaits nothing.
-    let is_waiting = |qp: &&Qp| qp.send_cq == address && !qp.sends.is_empty();
-    let qp = model.qps.values().find(is_waiting)?;
     let is_idle = model.cqs.values().all(|cq| cq.awaited_sends == 0)
         && model.receivers.values().all(|receiver| receiver.posted.is_empty());
+    let is_waiting = |qp: &&Qp| qp.send_cq == address && !qp.sends.is_empty();
+    let qp = is_idle.then(|| model.qps.values().find(is_waiting))??;
     let what = format!("{}: polling it is hopeless", model.cqs.get(&address)?.name);
-    is_idle.then(|| Diagnosis::new(what, (UNSIGNALLED.to_owned(), SIGNAL)).about(qp.sends.back()))
+    Some(Diagnosis::new(what, (UNSIGNALLED.to_owned(), SIGNAL)).about(qp.sends.back()))
 }
 
 /// Warns, once for each CQ, if it is about to get more completions than it holds.
@@ -131,7 +127,10 @@ pub(super) fn watch_for_overrun(model: &mut Model, address: Address) {
     let (capacity, sends) = (cq.capacity, cq.awaited_sends);
     let cause = if sends > capacity {
         format!("{sends} signalled sends are outstanding, but it holds {capacity} completions")
-    } else if model.holds(address, capacity) && sends + model.awaited_receives(address) > capacity {
+    } else if cq.receive_slots > capacity - sends
+        && model.holds(address, capacity)
+        && sends + model.awaited_receives(|cq| cq == address) > capacity
+    {
         format!("all {capacity} of its entries are unpolled, and more requests are outstanding")
     } else {
         return;
