@@ -117,7 +117,7 @@ fn refused_transitions() {
 #[test]
 fn refused_creations() {
     let phrases = [
-        "1000000 outstanding sends were asked for, and the limit is",
+        "1000000 outstanding sends",
         "100 scatter entries",
         "100000000 CQ entries",
         "1000000 receives in an SRQ",

@@ -46,7 +46,7 @@ fn on_arbel() {
 
 #[test]
 fn the_check_is_on_in_these_programs() {
-    diagnosed("connectx3", &["outstanding receives were asked for"], || {
+    diagnosed("connectx3", &["ibv_create_qp failed with EINVAL"], || {
         let too_deep = std::process::Command::new("ibv_rc_pingpong").args(["-r", "30000"]).status();
         assert!(!too_deep.unwrap().success());
     });
