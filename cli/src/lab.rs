@@ -1,10 +1,10 @@
 //! The `lab` command.
 
+use std::env;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
-use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gilboa_lab::input;
@@ -199,8 +199,6 @@ fn run(args: RunArgs) -> Result<Outcome> {
     history.prepare()?;
     let past = Digest::of(&history)?;
     past.warnings.iter().for_each(|warning| warn(&format!("gilboa: {warning}\n")));
-    // A result that is left over must not pass for this run's, should this one die.
-    fs::remove_file(out.join("junit.xml")).ok();
     let run = runner::run(&plan, setup, &past.trends, &show)?;
     if io::stderr().is_terminal() {
         warn(CLEAR_LINE);

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, RawFd};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,10 +17,11 @@ const PULSE_INTERVAL: Duration = Duration::from_millis(250);
 /// A worker waits this much longer than the runner, so that a hung end is named before its peer
 /// complains of it.
 const EXTRA_PATIENCE: Duration = Duration::from_secs(2);
-/// Polls before the processor is offered to others. On a card this outlasts most round trips; the
-/// simulator needs the processor to make any progress.
-const SPINS_ON_A_CARD: u32 = 4096;
-const SPINS_ON_THE_SIMULATOR: u32 = 1;
+/// Polls between two looks at the clock. On a card this outlasts most round trips.
+const SPINS: u32 = 4096;
+/// The simulator needs the processor to make any progress, so there an end sleeps between polls.
+/// On a busy host that costs less than yielding, which gives away a whole time slice.
+const SIMULATOR_NAP: Duration = Duration::from_micros(20);
 
 pub struct Peers {
     pub job: Job,
@@ -27,7 +29,7 @@ pub struct Peers {
     output: File,
     unread: RefCell<VecDeque<(u8, Vec<u8>)>>,
     last_pulse: Cell<Instant>,
-    spins: u32,
+    simulated: bool,
 }
 
 impl Peers {
@@ -51,7 +53,7 @@ impl Peers {
             output,
             unread: RefCell::default(),
             last_pulse: Instant::now().into(),
-            spins: if simulated { SPINS_ON_THE_SIMULATOR } else { SPINS_ON_A_CARD },
+            simulated,
         })
     }
 
@@ -113,13 +115,13 @@ impl Peers {
     pub fn spin<T>(&self, what: &str, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let mut since = None;
         loop {
-            for _ in 0..self.spins {
+            for _ in 0..if self.simulated { 1 } else { SPINS } {
                 if let Some(value) = ready()? {
                     return Ok(value);
                 }
             }
             self.keep_waiting(*since.get_or_insert_with(Instant::now), what)?;
-            std::thread::yield_now();
+            if self.simulated { thread::sleep(SIMULATOR_NAP) } else { thread::yield_now() }
         }
     }
 

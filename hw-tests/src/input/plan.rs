@@ -141,7 +141,7 @@ impl Plan {
                     return Err((value.span(), format!("give at most {MAX_SIZES} sizes")));
                 }
             }
-            "iterations" => self.effort.iterations = number(value, 10..=10_000_000)? as u32,
+            "iterations" => self.effort.iterations = number(value, 10..=1_000_000)? as u32,
             "soak" => self.effort.soak = number(value, 1..=1 << 48)?,
             "timeout" => self.timeout = number(value, 2..=86_400)? as u32,
             _ => return Err((key_span, format!("{key:?} is not a setting; they are {KEYS}"))),
