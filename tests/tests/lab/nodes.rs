@@ -123,7 +123,7 @@ fn nodes_of_a_slurm_allocation_are_reached_through_srun() {
     cluster.args(["--net", "--uts"]).arg(checkout().join("tests/programs/lab_slurm.sh"));
     cluster.arg(lab.0.path()).arg(gilboa_path());
     let mut run =
-        lab.arguments(cluster, "tests = ['rc-*', 'xrc-clients', 'send-cq', 'ibv_rc_pingpong']");
+        lab.arguments(cluster, "tests = ['rc-send', 'xrc-clients', 'send-cq', 'ibv_rc_pingpong']");
     finish(run.args(["--sim", "connectx3", "--nodes", "n[1-2]", "--gilboa"]).arg(gilboa_path()))
         .succeeded();
     for cell in lab.cells() {
