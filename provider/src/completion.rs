@@ -154,6 +154,15 @@ impl From<Failure> for Error {
 }
 
 impl Completion {
+    /// Turns [`Self::Failed`] into an error, for `?`.
+    #[inline(always)]
+    pub fn ok(self) -> Result<Self, Failure> {
+        match self {
+            Self::Failed(failure) => Err(failure),
+            other => Ok(other),
+        }
+    }
+
     /// `None` for a request that was signalled only to free slots.
     ///
     /// # Safety

@@ -48,7 +48,8 @@ impl<T: Transport, F: Select> Sender<T, F> {
         self.pair.qp.number
     }
 
-    /// How many more requests it takes before the completion queue has to be polled.
+    /// How many more requests it takes before the completion queue has to be polled. Within a batch
+    /// it is one fewer than this.
     #[inline]
     pub fn room(&self) -> u32 {
         self.pair.qp.capacity.sends.saturating_sub(self.queue.outstanding())
@@ -182,6 +183,15 @@ impl<T: Transport, F: Select> Batch<'_, T, F> {
             }
         }
         Ok(())
+    }
+}
+
+/// A batch can ask its sender anything that takes no posting, such as the way to a destination.
+impl<T: Transport, F: Select> std::ops::Deref for Batch<'_, T, F> {
+    type Target = Sender<T, F>;
+
+    fn deref(&self) -> &Sender<T, F> {
+        self.sender
     }
 }
 
