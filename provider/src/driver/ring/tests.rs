@@ -1,1 +1,0 @@
-//! The rings, against plain memory.
