@@ -228,7 +228,8 @@ fn the_trace_decodes_wqes_doorbells_and_cqes() {
         let rung = if card == "connectx3" { "BlueFlame" } else { "send doorbell" };
         for phrase in [
             "wr_id 0x99: Receive, [0x",
-            "wr_id 0x7: SendWithImmediate, 2 units, signalled, immediate 0x1234, inline 4 bytes 61626364",
+            "wr_id 0x7: SendWithImmediate, 2 units, signalled, immediate 0x1234, inline",
+            "inline 4 bytes 61626364",
             "FetchAdd, 4 units, signalled, remote 0x",
             ", add 0x21, [0x",
             "Receive of 4 bytes, immediate 0x1234",

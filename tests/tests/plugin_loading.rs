@@ -103,7 +103,7 @@ fn one_file_serves_every_release() {
                 }
                 let listing =
                     finish(Command::new(prefix.join("bin/ibv_devinfo")).arg("-v")).succeeded();
-                assert_eq!(listing.stdout.matches("PORT_ACTIVE").count(), 4, "{release}");
+                assert_eq!(listing.stdout.matches("PORT_ACTIVE (4)").count(), 4, "{release}");
             }
             assert_served_by(false);
         });

@@ -26,8 +26,8 @@ macro_rules! interpose {
             type Next = unsafe extern "C-unwind" fn($($type),*) -> $result;
             // SAFETY: libc defines this name with this type, and the arguments are the caller's.
             unsafe {
-                let name = concat!(stringify!($name), "\0");
-                let next = next_definition(&NEXT, CStr::from_bytes_with_nul_unchecked(name.as_bytes()));
+                let name = concat!(stringify!($name), "\0").as_bytes();
+                let next = next_definition(&NEXT, CStr::from_bytes_with_nul_unchecked(name));
                 let note = if table::has_channels() { $wait.and_then(table::enter) } else { None };
                 let result = mem::transmute::<*mut c_void, Next>(next)($($argument),*);
                 if let Some(note) = note {

@@ -18,7 +18,7 @@ macro_rules! builders {
         $(as $opcode:ident)? $(=> |$request:ident| $note:expr)?;
     )*) => {
         $(unsafe extern "C" fn $name(qp: *mut ibv_qp_ex, $($argument: $type),*) {
-            // SAFETY: the arguments are the program's, and go to the function that it meant to call.
+            // SAFETY: the arguments are the program's, and go where it meant them to.
             contain((), || unsafe {
                 let mut model = model();
                 let Some(noted) = model.qps.get_mut(&qp.addr()) else { return };

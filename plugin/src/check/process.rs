@@ -79,8 +79,8 @@ fn warn_of_shared_pages(model: &Model) {
     {
         let (start, length) = (memory.start, memory.len());
         let what = format!("fork: the region of {length} bytes at {start:#x} shares its pages");
-        let cause = "with ibv_fork_init the child gets none of a registered page, and crashes if it \
-                     touches other data on it, as malloc may";
+        let cause = "with ibv_fork_init the child gets none of a registered page, and crashes if \
+                     it touches other data on it, as malloc may";
         let fix =
             "register whole pages: allocate with posix_memalign or mmap, and round the size up";
         Diagnosis::new(what, (cause.to_owned(), fix)).report();

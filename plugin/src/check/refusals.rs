@@ -51,7 +51,7 @@ fn usual_fix(verb: &str, errno: c_int) -> &'static str {
         (libc::EIO, _) => "the card has failed or was removed: close it, and read the kernel log",
         (libc::EOPNOTSUPP, _) => "do without it on this card; `ibv_devinfo -v` lists what it has",
         (libc::EINVAL, "ibv_create_qp") => {
-            "keep cap within max_qp_wr and max_sge, and max_inline_data within one WQE of 1008 bytes"
+            "keep cap within max_qp_wr and max_sge, and max_inline_data within one WQE"
         }
         (libc::EINVAL, "ibv_create_srq") => "keep attr within max_srq_wr and max_srq_sge",
         (libc::EINVAL, "ibv_create_cq" | "ibv_create_cq_ex" | "ibv_resize_cq") => {
@@ -109,7 +109,8 @@ pub(crate) fn registration_refused(start: *mut c_void, length: usize, refusal: R
         )),
         libc::EINVAL => Some((
             format!(
-                "the length ({length}) or an access flag is not allowed, or iova's page offset is not that of {start:p}"
+                "the length ({length}) or an access flag is not allowed, or iova's page offset is \
+                 not that of {start:p}"
             ),
             "register 1 to max_mr_size bytes, with IBV_ACCESS_* flags only",
         )),

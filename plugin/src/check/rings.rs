@@ -1,7 +1,7 @@
 //! Copies of what the rings hold.
 //!
-//! Every address is that of a queue in the model, which is locked: a queue leaves the model before it
-//! is freed, and no other thread is posting or polling meanwhile.
+//! Every address is that of a queue in the model, which is locked: a queue leaves the model before
+//! it is freed, and no other thread is posting or polling meanwhile.
 
 use std::ptr;
 

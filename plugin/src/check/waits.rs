@@ -43,7 +43,7 @@ pub(super) fn judge_sleeper(model: &Model, sleeper: Sleeper, is_alone: bool) -> 
         ),
         _ => hopeless(
             cq,
-            "the CQ was not armed again after its last event; one ibv_req_notify_cq gives one event",
+            "the CQ was not armed again after its last event; each arming gives one event",
             "after each event, call ibv_req_notify_cq and then poll until the CQ is empty",
         ),
     };
@@ -99,7 +99,7 @@ pub(super) fn judge_sleeper(model: &Model, sleeper: Sleeper, is_alone: bool) -> 
         _ => (awaits_nothing && is_alone).then(|| {
             hopeless(
                 first,
-                "no receive is posted and no signalled send is outstanding, so nothing can complete",
+                "nothing can complete: no receive is posted, no signalled send is outstanding",
                 "post a receive first; a peer's plain RDMA write completes nothing here",
             )
         }),

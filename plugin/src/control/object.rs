@@ -114,7 +114,7 @@ pub(super) unsafe fn own<'a, T, Head>(name: &str, head: *mut Head) -> Verb<&'a T
 /// The object behind a further argument. One of another context may be another provider's.
 ///
 /// # Safety
-/// `head` is null or a live verbs object, whose first member is its context. Ours of its kind are `T`.
+/// `head` is null or a live verbs object, whose first member is its context. Ours are `T`.
 pub(super) unsafe fn sibling<'a, T, Head>(
     name: &str,
     head: *mut Head,

@@ -38,11 +38,10 @@ pub(super) unsafe extern "C" fn modify_qp(
 /// What the mask leaves out may be garbage, and is sent as zero.
 fn command(attr: &ibv_qp_attr, attr_mask: u32) -> Verb<abi::ModifyQp> {
     let mut command = abi::ModifyQp { attr_mask, ..Default::default() };
-    let out_of_range = |member| Refusal::invalid(format!("{member} is out of range"));
     macro_rules! masked {
         ($($bit:ident: $($member:ident)*;)*) => {$(
             if attr_mask & $bit != 0 {
-                $(command.$member = u64::from(attr.$member).try_into().ok().ok_or_else(|| out_of_range(stringify!($member)))?;)*
+                $(command.$member = narrowed(stringify!($member), attr.$member.into())?;)*
             }
         )*};
     }
@@ -76,6 +75,11 @@ fn command(attr: &ibv_qp_attr, attr_mask: u32) -> Verb<abi::ModifyQp> {
     Ok(command)
 }
 
+/// The kernel's members are narrower, and state 256 must not pass for RESET.
+fn narrowed<T: TryFrom<u64>>(member: &str, value: u64) -> Verb<T> {
+    value.try_into().map_err(|_| Refusal::invalid(format!("{member} is {value}, out of range")))
+}
+
 fn destination(address: &ibv_ah_attr) -> abi::QpDest {
     let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } = address.grh;
     same_names!(address => abi::QpDest {
@@ -84,9 +88,11 @@ fn destination(address: &ibv_ah_attr) -> abi::QpDest {
 }
 
 fn address(destination: &abi::QpDest) -> ibv_ah_attr {
-    let grh = same_names!(destination => ibv_global_route { dgid: ibv_gid { raw: destination.dgid } }
+    let dgid = ibv_gid { raw: destination.dgid };
+    let grh = same_names!(destination => ibv_global_route { dgid }
         flow_label sgid_index hop_limit traffic_class);
-    same_names!(destination => ibv_ah_attr { grh } dlid sl src_path_bits static_rate is_global port_num)
+    same_names!(destination => ibv_ah_attr { grh }
+        dlid sl src_path_bits static_rate is_global port_num)
 }
 
 fn ask(qp: &Qp, attr_mask: u32) -> Verb<abi::QueryQpResp> {
@@ -133,7 +139,8 @@ pub(super) unsafe extern "C" fn query_qp(
         } qp_state cur_qp_state path_mtu path_mig_state qkey rq_psn sq_psn dest_qp_num
             qp_access_flags pkey_index alt_pkey_index sq_draining max_rd_atomic max_dest_rd_atomic
             min_rnr_timer port_num timeout retry_cnt rnr_retry alt_port_num alt_timeout);
-        *init_attr = same_names!((*qp) => ibv_qp_init_attr { cap, sq_sig_all: reply.sq_sig_all.into() }
+        let sq_sig_all = reply.sq_sig_all.into();
+        *init_attr = same_names!((*qp) => ibv_qp_init_attr { cap, sq_sig_all }
             qp_context send_cq recv_cq srq qp_type);
         Ok(())
     })

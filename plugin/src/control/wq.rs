@@ -36,7 +36,8 @@ pub(super) unsafe extern "C" fn create_wq(
         let (handle, wq_num, capacity) =
             (wq.driver.handle.id(), wq.driver.number, wq.driver.capacity);
         let head = wq.head.get_mut();
-        *head = same_names!(wanted => ibv_wq { context, handle, wq_num, ..*head } wq_context pd cq wq_type);
+        *head = same_names!(wanted => ibv_wq { context, handle, wq_num, ..*head }
+            wq_context pd cq wq_type);
         check::classic::wrap_wq(head);
         ((*attr).max_wr, (*attr).max_sge) = (capacity.receives, capacity.receive_entries);
         let wq = Box::into_raw(wq).cast();
@@ -108,7 +109,8 @@ pub(super) unsafe extern "C" fn create_rwq_ind_table(
         handles.resize(length, 0);
         let command = abi::ExCreateRwqIndTable { comp_mask: 0, log_ind_tbl_size };
         let (reply, ()) = driver.uverbs().run_with_tail(&command, &handles, &())?;
-        Ok(place.fill(same_names!(reply => ibv_rwq_ind_table { context, comp_mask: 0 } ind_tbl_handle ind_tbl_num)))
+        Ok(place.fill(same_names!(reply => ibv_rwq_ind_table { context, comp_mask: 0 }
+            ind_tbl_handle ind_tbl_num)))
     })
 }
 
