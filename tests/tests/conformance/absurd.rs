@@ -32,6 +32,12 @@ impl Wild {
         }
     }
 
+    /// Never exactly 2 GiB: that is encoded as 0, which the model takes for a slip (C4).
+    fn length(&mut self) -> u32 {
+        let length = self.number();
+        length + u32::from(length == 1 << 31)
+    }
+
     fn or_null<T>(&mut self, valid: *mut T) -> *mut T {
         if self.0.u8(..6) == 0 { ptr::null_mut() } else { valid }
     }
@@ -169,7 +175,7 @@ fn posts_and_polls_survive(rig: &Rig) {
         for _ in 0..30 {
             // No queue takes this many, so a count past the array must be refused unread.
             let mut sges = [rig.a.memory.sge(0, 0).raw(); 64];
-            sges.iter_mut().take(4).for_each(|sge| sge.length = wild.number());
+            sges.iter_mut().take(4).for_each(|sge| sge.length = wild.length());
             let (sg_list, num_sge) = (wild.or_null(sges.as_mut_ptr()), wild.number() as i32 / 2);
             let mut send = Request::write(&[], rig.b.memory.remote(0)).raw();
             (send.sg_list, send.num_sge, send.opcode, send.send_flags) =

@@ -18,6 +18,10 @@ const SGES: usize = 3;
 const INLINE: usize = 120;
 /// Every message fits in every receive.
 const MESSAGE: usize = 240;
+/// Where pieces may start that the card writes.
+const CHANGING: Range<usize> = 0..MEMORY - 2048;
+/// Inline data comes from here, since a provider may copy it before or after earlier requests run.
+const CONSTANT: Range<usize> = MEMORY - 1024..MEMORY - INLINE;
 
 #[test]
 fn random_programs_agree_on_each_card() {
@@ -166,14 +170,17 @@ impl<'a> Program<'a> {
         self.next_id
     }
 
-    /// Up to [`SGES`] pieces of a side's memory, each with a length in `lengths`.
-    fn pieces(&mut self, side: usize, least: usize, lengths: Range<usize>) -> Vec<Sge<'a>> {
-        let memory = &self.sides[side].node.memory;
-        let count = self.random.usize(least..=SGES);
-        (0..count)
-            .map(|_| {
-                memory.sge(self.random.usize(..MEMORY - 512), self.random.usize(lengths.clone()))
-            })
+    /// From `least` to [`SGES`] pieces of a side's memory.
+    fn pieces(
+        &mut self,
+        side: usize,
+        least: usize,
+        starts: Range<usize>,
+        lengths: Range<usize>,
+    ) -> Vec<Sge<'a>> {
+        let (memory, random) = (&self.sides[side].node.memory, &mut self.random);
+        (0..random.usize(least..=SGES))
+            .map(|_| memory.sge(random.usize(starts.clone()), random.usize(lengths.clone())))
             .collect()
     }
 
@@ -183,7 +190,7 @@ impl<'a> Program<'a> {
 
     fn receive(&mut self, link: usize, side: usize) {
         let list: Vec<_> = (0..self.length_of_list())
-            .map(|_| Receive::new(self.id(), &self.pieces(side, 1, GRH + MESSAGE..400)))
+            .map(|_| Receive::new(self.id(), &self.pieces(side, 1, CHANGING, GRH + MESSAGE..400)))
             .collect();
         let half = &self.connections[link].halves[side];
         let result = match half.stock {
@@ -202,16 +209,17 @@ impl<'a> Program<'a> {
         side: usize,
         may_consume: bool,
     ) -> (Request<'a>, bool) {
-        let inline = self.random.u8(..3) == 0;
-        let data = self.pieces(side, 0, 1..1 + if inline { INLINE } else { MESSAGE } / SGES);
-        let remote = self.sides[1 - side].node.memory.remote(8 * self.random.usize(..MEMORY / 16));
-        let old = self.sides[side].node.memory.sge(8 * self.random.usize(..MEMORY / 16), 8);
         let choices = match kind {
             IBV_QPT_UD => 0..2,
             IBV_QPT_UC => 0..4,
             _ => 0..7,
         };
         let choice = self.random.u8(if may_consume { choices } else { 3..choices.end });
+        let inline = choice < 4 && self.random.u8(..3) == 0;
+        let (starts, most) = if inline { (CONSTANT, INLINE) } else { (CHANGING, MESSAGE) };
+        let data = self.pieces(side, 0, starts, 1..1 + most / SGES);
+        let remote = self.sides[1 - side].node.memory.remote(8 * self.random.usize(..MEMORY / 16));
+        let old = self.sides[side].node.memory.sge(8 * self.random.usize(..MEMORY / 16), 8);
         let value = self.random.u32(..);
         let mut request = match choice {
             0 => Request::send(&data),
@@ -233,7 +241,7 @@ impl<'a> Program<'a> {
             }
         };
         for (flag, allowed) in [
-            (IBV_SEND_INLINE, inline && choice < 4),
+            (IBV_SEND_INLINE, inline),
             (IBV_SEND_SOLICITED, choice < 3 && self.random.bool()),
             (IBV_SEND_FENCE, kind == IBV_QPT_RC && self.random.u8(..8) == 0),
         ] {

@@ -68,15 +68,7 @@ fn fail_each(
             .iter()
             .rfind(|command| command["errno"] == libc::ENOMEM);
         let case = format!("call {place}: {result:?}; the last command to fail: {failed:?}");
-        let mut left = objects(&report);
-        if !rig.is_connectx()
-            && result.is_ok()
-            && failed.is_some_and(|command| command["name"] == "DeregMr")
-        {
-            // A ring's region that the kernel refused to release stays until the context closes.
-            left["mr"] = open["mr"].clone();
-        }
-        assert_eq!(&left, if opened { &open } else { &closed }, "{case}");
+        assert_eq!(&objects(&report), if opened { &open } else { &closed }, "{case}");
         assert_eq!(holdings(), before, "{case}");
         if !struck(place, &report) {
             assert!(place >= at_least, "only {place} calls were seen");

@@ -120,7 +120,7 @@ fn a_batch_carries_every_operation(rig: &Rig) {
     batch_of(&a.qp, &list).complete().unwrap();
     expect_done(&a.cq, [0, 1, 2, 4, 5, 6]);
     let immediates = [b.done(), b.done(), b.done()]
-        .map(|wc| (wc.wc_flags != 0).then_some(u32::from_be(wc.imm_data)));
+        .map(|wc| (wc.wc_flags & IBV_WC_WITH_IMM != 0).then_some(u32::from_be(wc.imm_data)));
     assert_eq!(immediates, [None, Some(1), Some(2)]);
     assert!([0, 200, 400, 600].iter().all(|&offset| rig.b.memory.read(offset, 150) == bytes));
     assert_eq!(memory.read(1000, 150), bytes);

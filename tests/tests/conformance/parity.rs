@@ -169,15 +169,28 @@ fn spec(kind: ibv_flow_spec_type, size: usize, used: usize) -> Vec<u8> {
     bytes
 }
 
-/// The card accepts only some of these rules; the commands and the outcomes must agree for all.
 #[test]
 fn flow_commands_are_the_same() {
     providers_agree("connectx3-roce", &[], |rig| {
         let (end, mac) = (raw_end(&rig.a), mac_spec([2, 0, 0, 0, 7, 1]));
+        let rule = |type_, flags, specs: &[&[u8]]| {
+            let attr =
+                ibv_flow_attr { type_, flags, priority: 3, port: rig.a.port, ..Default::default() };
+            end.qp.create_flow(attr, specs).and_then(Flow::destroy)
+        };
         let (ipv4, udp) = (spec(IBV_FLOW_SPEC_IPV4, 8, 8), spec(IBV_FLOW_SPEC_UDP, 4, 4));
-        let others = [
-            spec(IBV_FLOW_SPEC_TCP, 4, 2),
-            spec(IBV_FLOW_SPEC_IPV4_EXT, 12, 11),
+        rule(IBV_FLOW_ATTR_NORMAL, 0, &[&mac]).unwrap();
+        rule(IBV_FLOW_ATTR_NORMAL, 0, &[&mac, &ipv4, &udp]).unwrap();
+        rule(IBV_FLOW_ATTR_NORMAL, 0, &[&mac, &spec(IBV_FLOW_SPEC_TCP, 4, 2)]).unwrap();
+        for kind in [IBV_FLOW_ATTR_ALL_DEFAULT, IBV_FLOW_ATTR_MC_DEFAULT, IBV_FLOW_ATTR_SNIFFER] {
+            rule(kind, 0, &[]).unwrap();
+        }
+        rule(IBV_FLOW_ATTR_NORMAL, IBV_FLOW_ATTR_FLAGS_DONT_TRAP, &[]).unwrap_err();
+        rule(IBV_FLOW_ATTR_NORMAL, 0, &[&mac, &spec(IBV_FLOW_SPEC_IPV4_EXT, 12, 11)]).unwrap_err();
+        note_commands(&["CreateFlow", "DestroyFlow"]);
+
+        // The kernel driver has none of these. Stock lets it say so, and gilboa says so itself.
+        for lacking in [
             spec(IBV_FLOW_SPEC_IPV6, 40, 32),
             spec(IBV_FLOW_SPEC_VXLAN_TUNNEL, 4, 3),
             spec(IBV_FLOW_SPEC_ESP, 8, 8),
@@ -186,20 +199,9 @@ fn flow_commands_are_the_same() {
             spec(IBV_FLOW_SPEC_IPV4 | IBV_FLOW_SPEC_INNER, 8, 8),
             spec(IBV_FLOW_SPEC_ACTION_DROP, 0, 0),
             spec(IBV_FLOW_SPEC_ACTION_TAG, 2, 2),
-            spec(0x77, 4, 4),
-        ];
-        let rule = |type_, flags, specs: &[&[u8]]| {
-            let attr =
-                ibv_flow_attr { type_, flags, priority: 3, port: rig.a.port, ..Default::default() };
-            note(end.qp.create_flow(attr, specs).and_then(Flow::destroy).is_ok());
-        };
-        rule(IBV_FLOW_ATTR_NORMAL, 0, &[&mac]);
-        rule(IBV_FLOW_ATTR_NORMAL, 0, &[&mac, &ipv4, &udp]);
-        rule(IBV_FLOW_ATTR_NORMAL, IBV_FLOW_ATTR_FLAGS_DONT_TRAP, &[]);
-        others.iter().for_each(|other| rule(IBV_FLOW_ATTR_NORMAL, 0, &[&mac, other]));
-        [IBV_FLOW_ATTR_ALL_DEFAULT, IBV_FLOW_ATTR_MC_DEFAULT, IBV_FLOW_ATTR_SNIFFER]
-            .into_iter()
-            .for_each(|kind| rule(kind, 0, &[]));
-        note_commands(&["CreateFlow", "DestroyFlow"]);
+        ] {
+            let refusal = errno(rule(IBV_FLOW_ATTR_NORMAL, 0, &[&mac, &lacking]));
+            assert!(rig.provider == Provider::Stock || refusal == libc::EOPNOTSUPP, "{refusal}");
+        }
     });
 }
