@@ -82,6 +82,9 @@ unsafe fn create(
         }
         let channel = (!attr.channel.is_null()).then(|| (*attr.channel).fd);
         let timestamps = attr.wc_flags & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0;
+        if timestamps && driver.attributes.hca_core_clock == 0 {
+            return Err(Refusal::unsupported("this card has no clock for timestamps"));
+        }
         let spec = CqSpec { entries: attr.cqe, channel, vector, timestamps, cookie: 0 };
         let mut cq = Cq::create(driver, spec, single_threaded)?;
         let (handle, number, capacity) = (cq.driver.handle.id(), cq.driver.number(), cq.capacity());

@@ -75,35 +75,45 @@ pub(super) unsafe extern "C" fn create_flow(
     })
 }
 
-/// Appends the kernel's form of one specification: a header, a value and a mask.
+/// Appends the kernel's form of one specification. Which of them the card takes is for it to say.
 fn translate(kind: u32, given: &[u8], all: &mut Vec<u8>) -> Verb<()> {
-    // Where the value starts and how long it is; the kernel's filters have the same members.
-    let (start, length) = match kind {
-        IBV_FLOW_SPEC_ETH => (offset_of!(ibv_flow_spec_eth, val), size_of::<ibv_flow_eth_filter>()),
-        IBV_FLOW_SPEC_IPV4 => {
-            (offset_of!(ibv_flow_spec_ipv4, val), size_of::<ibv_flow_ipv4_filter>())
+    // A match is a value and a mask, which have the kernel's members. They start behind the type and
+    // the size, as soon as their alignment allows.
+    const SHORTS: usize = offset_of!(ibv_flow_spec_eth, val);
+    const WORDS: usize = offset_of!(ibv_flow_spec_ipv4, val);
+    let (start, length) = match kind & !IBV_FLOW_SPEC_INNER {
+        IBV_FLOW_SPEC_ETH => (SHORTS, size_of::<[abi::FlowEthFilter; 2]>()),
+        IBV_FLOW_SPEC_TCP | IBV_FLOW_SPEC_UDP => (SHORTS, size_of::<[abi::FlowTcpUdpFilter; 2]>()),
+        IBV_FLOW_SPEC_IPV4 => (WORDS, size_of::<[ibv_flow_ipv4_filter; 2]>()),
+        IBV_FLOW_SPEC_IPV4_EXT => (WORDS, size_of::<[abi::FlowIpv4Filter; 2]>()),
+        IBV_FLOW_SPEC_IPV6 => (WORDS, size_of::<[abi::FlowIpv6Filter; 2]>()),
+        IBV_FLOW_SPEC_ESP => (WORDS, size_of::<[abi::FlowSpecEspFilter; 2]>()),
+        IBV_FLOW_SPEC_GRE => (WORDS, size_of::<[abi::FlowGreFilter; 2]>()),
+        IBV_FLOW_SPEC_MPLS => (WORDS, size_of::<[abi::FlowMplsFilter; 2]>()),
+        IBV_FLOW_SPEC_VXLAN_TUNNEL => (WORDS, size_of::<[abi::FlowTunnelFilter; 2]>()),
+        IBV_FLOW_SPEC_ACTION_TAG => (WORDS, size_of::<u32>()),
+        IBV_FLOW_SPEC_ACTION_DROP => (SHORTS, 0),
+        IBV_FLOW_SPEC_ACTION_HANDLE | IBV_FLOW_SPEC_ACTION_COUNT => {
+            return Err(Refusal::unsupported("this card has no flow actions or counters"));
         }
-        IBV_FLOW_SPEC_IPV4_EXT => {
-            (offset_of!(ibv_flow_spec_ipv4, val), size_of::<abi::FlowIpv4Filter>())
-        }
-        IBV_FLOW_SPEC_TCP | IBV_FLOW_SPEC_UDP => {
-            (offset_of!(ibv_flow_spec_tcp_udp, val), size_of::<ibv_flow_tcp_udp_filter>())
-        }
-        _ => {
-            return Err(Refusal::unsupported(format!(
-                "this card has no flow match of type {kind:#x}"
-            )));
-        }
+        _ => return Err(Refusal::invalid(format!("{kind:#x} is no IBV_FLOW_SPEC_* value"))),
     };
-    let too_short =
-        || Refusal::invalid(format!("{} bytes are too few for a flow match", given.len()));
-    let filters = given.get(start..start + 2 * length).ok_or_else(too_short)?;
+    let too_short = || Refusal::invalid(format!("{} bytes are too few for its type", given.len()));
+    let body = given.get(start..start + length).ok_or_else(too_short)?;
     // The kernel tells the two IPv4 forms apart by their size.
-    let r#type = if kind == IBV_FLOW_SPEC_IPV4_EXT { IBV_FLOW_SPEC_IPV4 } else { kind };
-    let size = size_of::<abi::FlowSpecHdr>() + filters.len();
+    let r#type = match kind & !IBV_FLOW_SPEC_INNER {
+        IBV_FLOW_SPEC_IPV4_EXT => IBV_FLOW_SPEC_IPV4 | kind & IBV_FLOW_SPEC_INNER,
+        _ => kind,
+    };
+    let (before, size) = (all.len(), size_of::<abi::FlowSpecHdr>() + length.next_multiple_of(8));
     all.try_reserve(size).map_err(|_| Refusal::out_of_memory())?;
     all.extend(abi::FlowSpecHdr { r#type, size: size as u16, reserved: 0 }.as_bytes());
-    all.extend(filters);
+    all.extend(body);
+    all.resize(before + size, 0);
+    if kind & !IBV_FLOW_SPEC_INNER == IBV_FLOW_SPEC_IPV6 {
+        // The last byte of each filter is padding in C, and must be zero for the kernel.
+        (all[before + size - 1], all[before + size - 1 - length / 2]) = (0, 0);
+    }
     Ok(())
 }
 

@@ -2,9 +2,9 @@
 
 use std::mem::offset_of;
 
+use gilboa::driver::wqe::Transport;
 use gilboa::driver::wqe::geometry::Capacity;
 use gilboa::driver::wqe::send::Opcode;
-use gilboa::driver::wqe::{Family, Transport};
 use gilboa::driver::{self, QpSpec};
 use gilboa_ibverbs::*;
 use libc::c_int;
@@ -111,11 +111,7 @@ unsafe fn with_rings(context: *mut ibv_context, wanted: &ibv_qp_init_attr_ex) ->
     // SAFETY: the caller's promise; a thread domain is the program's.
     unsafe {
         let (driver, pd) = (driver_of(context)?, Pd::of(wanted.pd, context)?);
-        only_known(
-            "send_ops_flags",
-            wanted.send_ops_flags,
-            send_operations(driver.family(), transport),
-        )?;
+        only_known("send_ops_flags", wanted.send_ops_flags, send_operations(driver, transport))?;
         let send_cq = sibling::<Cq, _>("send_cq", wanted.send_cq, context)?;
         let receives = transport != Transport::Xrc;
         let receive_cq =
@@ -153,7 +149,13 @@ unsafe fn with_rings(context: *mut ibv_context, wanted: &ibv_qp_init_attr_ex) ->
 }
 
 /// The `send_ops_flags` that such a QP can serve.
-fn send_operations(family: Family, transport: Transport) -> u64 {
+fn send_operations(context: &driver::Context, transport: Transport) -> u64 {
+    const WINDOWS: u32 =
+        IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+    let has_windows = context.attributes.base.device_cap_flags & WINDOWS != 0;
+    let serves = |opcode: Opcode| {
+        opcode.suits(context.family(), transport) && (has_windows || opcode != Opcode::Bind)
+    };
     let operations = [
         (IBV_QP_EX_WITH_RDMA_WRITE, Opcode::Write),
         (IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, Opcode::WriteWithImmediate),
@@ -166,11 +168,7 @@ fn send_operations(family: Family, transport: Transport) -> u64 {
         (IBV_QP_EX_WITH_BIND_MW, Opcode::Bind),
         (IBV_QP_EX_WITH_SEND_WITH_INV, Opcode::SendWithInvalidate),
     ];
-    operations
-        .iter()
-        .filter(|(_, opcode)| opcode.suits(family, transport))
-        .map(|(bit, _)| bit)
-        .sum()
+    operations.iter().filter(|(_, opcode)| serves(*opcode)).map(|(bit, _)| bit).sum()
 }
 
 pub(super) fn capabilities(qp: &Qp) -> ibv_qp_cap {
