@@ -51,7 +51,7 @@ fn describe(context: &driver::Context, attr: &mut ibv_device_attr_ex) {
     attr.orig_attr = device_attributes(context);
     attr.completion_timestamp_mask = core.timestamp_mask;
     attr.hca_core_clock = core.hca_core_clock;
-    attr.device_cap_flags_ex = core.device_cap_flags_ex;
+    attr.device_cap_flags_ex = core.device_cap_flags_ex | u64::from(core.base.device_cap_flags);
     attr.tso_caps.max_tso = mlx4.tso_caps.max_tso;
     attr.tso_caps.supported_qpts = mlx4.tso_caps.supported_qpts;
     attr.rss_caps.supported_qpts = core.rss_caps.supported_qpts;
