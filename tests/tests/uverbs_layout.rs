@@ -3,12 +3,13 @@
 use gilboa_tests::headers::Claims;
 use gilboa_uverbs_abi::{self as abi, ioctl, mlx4, mthca};
 
-const HEADERS: [&str; 7] = [
+const HEADERS: [&str; 8] = [
     "infiniband/verbs.h",
     "rdma/ib_user_verbs.h",
     "rdma/ib_user_ioctl_cmds.h",
     "rdma/ib_user_ioctl_verbs.h",
     "rdma/rdma_user_ioctl_cmds.h",
+    "rdma/rdma_user_cm.h",
     "rdma/mlx4-abi.h",
     "rdma/mthca-abi.h",
 ];
@@ -50,6 +51,7 @@ fn every_constant_has_the_kernels_value() {
     claims.equal("IB_USER_VERBS_CMD_COMMAND_MASK", abi::CMD_COMMAND_MASK);
     claims.equal("IB_USER_VERBS_CMD_FLAG_EXTENDED", abi::CMD_FLAG_EXTENDED);
     claims.equal("IB_USER_VERBS_MAX_LOG_IND_TBL_SIZE", abi::MAX_LOG_IND_TBL_SIZE);
+    claims.equal("RDMA_USER_CM_ABI_VERSION", abi::cm::ABI_VERSION);
     claims.equal("RDMA_VERBS_IOCTL", ioctl::RDMA_VERBS_IOCTL);
     claims.equal("MLX4_IB_UVERBS_ABI_VERSION", mlx4::ABI_VERSION);
     claims.equal("MLX4_IB_UVERBS_NO_DEV_CAPS_ABI_VERSION", mlx4::NO_DEV_CAPS_ABI_VERSION);

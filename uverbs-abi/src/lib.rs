@@ -12,6 +12,7 @@
 #[macro_use]
 mod declare;
 
+pub mod cm;
 mod cq;
 mod device;
 mod flow;
@@ -55,6 +56,7 @@ pub trait Command: Plain {
 /// Every struct of this crate, for comparison with the kernel's headers.
 pub fn layouts() -> impl Iterator<Item = &'static Layout> {
     [
+        cm::LAYOUTS,
         cq::LAYOUTS,
         device::LAYOUTS,
         flow::LAYOUTS,
@@ -71,5 +73,5 @@ pub fn layouts() -> impl Iterator<Item = &'static Layout> {
 
 /// Every enumerated value of this crate, for comparison with the C headers.
 pub fn constants() -> impl Iterator<Item = &'static Constant> {
-    [values::CONSTANTS, ioctl::CONSTANTS, mlx4::CONSTANTS].into_iter().flatten()
+    [values::CONSTANTS, cm::CONSTANTS, ioctl::CONSTANTS, mlx4::CONSTANTS].into_iter().flatten()
 }

@@ -1,5 +1,7 @@
 //! Ports and their addresses. All ports of both cards are on one subnet.
 
+use std::net::Ipv4Addr;
+
 use crate::model::{Profile, VENDOR_OUI};
 
 /// A global identifier, in network order.
@@ -47,18 +49,24 @@ pub fn node_guid(card: usize) -> u64 {
 }
 
 impl Port {
+    /// The IPv4 address of a card's port: 198.18.0.N, with N from 1 to 4.
+    pub fn ipv4(card: usize, number: u8) -> Ipv4Addr {
+        Ipv4Addr::new(198, 18, 0, card as u8 * 2 + number)
+    }
+
     pub(crate) fn new(profile: &Profile, card: usize, number: u8) -> Self {
-        let serial = card as u8 * 2 + number;
+        let ipv4 = Self::ipv4(card, number);
+        let serial = ipv4.octets()[3];
         let guid = node_guid(card) + u64::from(number);
         let [a, b, c, _, _, d, e, f] = guid.to_be_bytes();
         let link_local = |id: u64| (0xfe80 << 112 | u128::from(id)).to_be_bytes();
-        let ipv4 = |[a, b, c]: [u8; 3]| std::net::Ipv4Addr::new(a, b, c, serial).to_ipv6_mapped();
+        let tagged = Ipv4Addr::new(198, 18, VLAN as u8, serial);
         let gids = if profile.ethernet {
             let eui64 = u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
             vec![
                 GidEntry { gid: link_local(eui64), vlan: None },
-                GidEntry { gid: ipv4([198, 18, 0]).octets(), vlan: None },
-                GidEntry { gid: ipv4([198, 18, 100]).octets(), vlan: Some(VLAN) },
+                GidEntry { gid: ipv4.to_ipv6_mapped().octets(), vlan: None },
+                GidEntry { gid: tagged.to_ipv6_mapped().octets(), vlan: Some(VLAN) },
             ]
         } else {
             vec![GidEntry { gid: link_local(guid), vlan: None }]

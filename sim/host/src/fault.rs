@@ -149,6 +149,7 @@ impl Kernel {
     /// Unregisters a card. `mlx4_ib` takes it from its users; `ib_mthca` waits for them to close.
     fn remove_device(&mut self, card: usize) {
         self.devices[card].is_removed = true;
+        self.remove_from_manager(card);
         if self.profile.family != Family::ConnectX {
             return;
         }

@@ -14,6 +14,7 @@ use gilboa_sim_wire::{Answer, Call, FileKind};
 
 use crate::Options;
 use crate::caller::Caller;
+use crate::cm;
 use crate::device::{Device, device_number};
 use crate::errno::*;
 use crate::events::EventFile;
@@ -40,6 +41,7 @@ pub struct Kernel {
     pub(crate) sockets: HashMap<u64, Socket>,
     pub(crate) contexts: HashMap<u64, Context>,
     pub(crate) event_files: HashMap<u64, EventFile>,
+    pub(crate) cm: cm::Manager,
     /// Files opened since the server last looked, whose closing it must watch for.
     pub(crate) opened: Vec<u64>,
     /// How many pages each process has pinned.
@@ -67,6 +69,7 @@ impl Kernel {
             sockets: HashMap::new(),
             contexts: HashMap::new(),
             event_files: HashMap::new(),
+            cm: cm::Manager::default(),
             opened: Vec::new(),
             pinned: HashMap::new(),
             watched: HashMap::new(),
@@ -92,6 +95,9 @@ impl Kernel {
             Call::Open { user, name, .. } => self.open(&name, user, caller),
             Call::Read { file, address, length } => {
                 return self.read_event(file, address, length, caller);
+            }
+            Call::Write { file, address, length, .. } if self.cm.has_file(file) => {
+                return self.write_manager(file, address, length, caller);
             }
             Call::Write { file, address, length, user } => {
                 self.in_session(file, caller, EINVAL, |session| {
@@ -131,6 +137,9 @@ impl Kernel {
 
     /// Opens the file `name` of `/dev/infiniband`.
     fn open(&mut self, name: &[u8], user: u64, caller: &mut dyn Caller) -> Result<u64> {
+        if name == cm::NAME.as_bytes() {
+            return self.open_manager(caller);
+        }
         let is_named = |card: &usize| name == format!("uverbs{card}").as_bytes();
         let card = self.present_cards().find(is_named).ok_or(ENOENT)?;
         let (file, descriptor) = self.install(FileKind::Device, device_number(card), caller)?;
@@ -187,6 +196,7 @@ impl Kernel {
     pub fn release(&mut self, file: u64, caller: &mut dyn Caller) {
         self.sockets.remove(&file);
         self.event_files.remove(&file);
+        self.release_manager(file);
         let _ = self.in_session(file, caller, EBADF, |session| {
             session.retire_all();
             Ok(0)

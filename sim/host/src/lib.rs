@@ -5,6 +5,7 @@
 //! `ib_mthca` do, with the same checks in the same order.
 
 mod caller;
+mod cm;
 mod device;
 mod directory;
 mod dma;

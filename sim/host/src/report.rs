@@ -22,6 +22,8 @@ pub struct Report {
     providers: BTreeMap<String, u64>,
     breaches: Vec<Message>,
     findings: Vec<Message>,
+    /// The addresses at which `rdma_cm` ids listen.
+    listeners: Vec<String>,
     failed_commands: u64,
     commands: VecDeque<CommandRecord>,
 }
@@ -191,6 +193,7 @@ impl Kernel {
                 .into_iter()
                 .for_each(|context| count(context.card, "channel"));
         }
-        Report { failed_commands: self.faults.failed_commands, ..report }
+        let (listeners, failed_commands) = (self.cm.listeners(), self.faults.failed_commands);
+        Report { listeners, failed_commands, ..report }
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use gilboa_sim_engine::{Family, PCI_VENDOR, Profile, node_guid};
 use gilboa_sim_wire::{CARD, INTERFACES};
-use gilboa_uverbs_abi::{ABI_VERSION, port_state};
+use gilboa_uverbs_abi::{ABI_VERSION, cm, port_state};
 use zerocopy::IntoBytes;
 
 use crate::device::{Driver, FIRST_MINOR, MAJOR};
@@ -121,12 +121,14 @@ impl Kernel {
     fn plan(&self) -> Plan {
         let mut plan = Plan::default();
         plan.texts("sys/class/infiniband_verbs", [("abi_version", ABI_VERSION.to_string())]);
+        plan.texts("sys/class/misc/rdma_cm", [("abi_version", cm::ABI_VERSION.to_string())]);
+        plan.link(format!("dev/infiniband/{}", crate::cm::NAME), "/dev/null");
         let drivers: &[&str] = if self.profile.family == Family::ConnectX {
             &["mlx4_core", "mlx4_ib"]
         } else {
             &["ib_mthca"]
         };
-        for module in drivers.iter().chain(&["ib_core", "ib_uverbs"]) {
+        for module in drivers.iter().chain(&["ib_core", "ib_uverbs", "rdma_cm", "rdma_ucm"]) {
             plan.texts(&format!("sys/module/{module}"), [("initstate", "live".into())]);
         }
         for card in self.present_cards() {
