@@ -9,7 +9,7 @@ use crate::rig::*;
 under_both! {
     EVERY_CARD: a_datagram_names_its_sender, multicast_reaches_each_member_once;
     FAMILIES: a_datagram_with_no_taker_is_dropped, address_handles_fill_several_pages;
-    ROCE: ethernet_needs_a_global_route, frames_are_steered_by_destination,
+    ROCE: ethernet_needs_a_global_route, each_kind_of_gid_is_resolved, frames_are_steered_by_destination,
         the_card_computes_and_checks_checksums;
 }
 
@@ -109,6 +109,36 @@ fn ethernet_needs_a_global_route(rig: &Rig) {
     let a = rig.a.end(IBV_QPT_RC, |qp| qp);
     assert_eq!(errno(a.qp.connect(&Link::to(local, 0x50, rig.a.port))), libc::EINVAL);
     assert_eq!(a.qp.state().unwrap(), IBV_QPS_INIT);
+}
+
+/// X24 and X25. A port's GIDs are link-local, IPv4, and IPv4 on a VLAN, whose tag carries the SL.
+fn each_kind_of_gid_is_resolved(rig: &Rig) {
+    for index in 0..3 {
+        let path = |near: &Node, far: &Node| {
+            let gid = far.context.query_gid(far.port, index).unwrap();
+            let path = Address { gid, ..far.address }.path(near.port);
+            ibv_ah_attr { sl: 5, grh: ibv_global_route { sgid_index: index, ..path.grh }, ..path }
+        };
+        let ((a, b), ah) =
+            (rig.pair(IBV_QPT_UD, |qp| qp), rig.a.pd.create_ah(path(&rig.a, &rig.b)).unwrap());
+        b.receive(0, 0, 64);
+        a.run(Request::send(&rig.a.sge(0, 8)).to(&ah, b.qp.number(), QKEY));
+        let wc = b.done();
+        assert!(index != 2 || wc.sl == 5, "{wc:?}");
+        assert_eq!(
+            rig.b.memory.read(8, 16),
+            rig.a.context.query_gid(rig.a.port, index).unwrap().raw
+        );
+
+        let (a, b) = (rig.a.end(IBV_QPT_RC, |qp| qp), rig.b.end(IBV_QPT_RC, |qp| qp));
+        for (near, far) in [(&a, &b), (&b, &a)] {
+            let Link(attr) = near.node.link_to(far.node, far.qp.number());
+            near.qp
+                .connect(&Link(ibv_qp_attr { ah_attr: path(near.node, far.node), ..attr }))
+                .unwrap();
+        }
+        a.reaches(&b);
+    }
 }
 
 pub fn raw_end(node: &Node) -> End<'_> {

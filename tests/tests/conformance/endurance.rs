@@ -15,7 +15,7 @@ const COMPATIBLE: &[&str] = &["arbel-compat"];
 
 under_both! {
     FAMILIES: every_ring_passes_its_counter_wrap, four_threads_see_each_completion_once,
-        queues_come_and_go_while_another_thread_polls;
+        queues_come_and_go_while_another_thread_polls, threads_share_an_srq_and_blueflame;
     COMPATIBLE: receives_stay_in_order_between_processes;
 }
 
@@ -95,6 +95,39 @@ fn four_threads_see_each_completion_once(rig: &Rig) {
     thread::scope(|scope| (0..4).for_each(|n| drop(scope.spawn(move || work(n * EACH)))));
     assert_eq!(seen.iter().position(|count| count.load(SeqCst) != 1), None);
     expect(&end.cq, []);
+}
+
+/// C10 and X12: each thread has queue pairs and CQs of its own, together more than there are
+/// BlueFlame registers, and all draw on one SRQ.
+fn threads_share_an_srq_and_blueflame(rig: &Rig) {
+    const EACH: u64 = 300;
+    let srq = rig.b.pd.create_srq(7, 1).unwrap();
+    let work = |first: u64| {
+        let pair = |()| {
+            joined(
+                rig.a.end(IBV_QPT_RC, |qp| qp.inline(100)),
+                rig.b.end(IBV_QPT_RC, |qp| qp.srq(&srq)),
+            )
+        };
+        let pairs = [(); 5].map(pair);
+        let exchange = |id: u64| {
+            let (a, b) = &pairs[id as usize % pairs.len()];
+            srq.post_recv(&receives([id], &rig.b.sge(0, 100))).unwrap();
+            a.run(Request::send(&rig.a.sge(0, 100)).inline().immediate(id as u32));
+            let wc = b.done();
+            assert_eq!(u32::from_be(wc.imm_data), id as u32);
+            wc.wr_id
+        };
+        (first..first + EACH).map(exchange).collect::<Vec<_>>()
+    };
+    let mut consumed = thread::scope(|scope| {
+        [0, 1, 2, 3]
+            .map(|n| scope.spawn(move || work(n * EACH)))
+            .map(|worker| worker.join().unwrap())
+            .concat()
+    });
+    consumed.sort();
+    assert!(consumed.into_iter().eq(0..4 * EACH));
 }
 
 /// C13: cleaning, resizing and the table of QPs are safe against a thread that polls.

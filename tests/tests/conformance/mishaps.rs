@@ -1,7 +1,7 @@
 //! A peer that dies, a fork, lost privileges, and a card that fails or leaves.
 
 use std::time::Duration;
-use std::{panic, thread};
+use std::{io, panic, thread};
 
 use gilboa_ibverbs::client::*;
 use gilboa_ibverbs::*;
@@ -11,7 +11,8 @@ use crate::peer::Peer;
 use crate::rig::*;
 
 under_both! {
-    FAMILIES: a_killed_peer_ends_in_errors, a_lost_link_ends_in_errors_and_comes_back;
+    FAMILIES: a_killed_peer_ends_in_errors, a_lost_link_ends_in_errors_and_comes_back,
+        open_devices_work_with_other_credentials, a_fatal_error_is_an_event_and_fails_commands;
     CONNECTX3: removal_cuts_a_connectx_off;
     MTHCA: removal_waits_for_an_mthca_client;
 }
@@ -64,6 +65,15 @@ fn a_lost_link_ends_in_errors_and_comes_back(rig: &Rig) {
     [&a, &b].iter().for_each(|end| end.qp.set_state(IBV_QPS_RESET).unwrap());
     connect(&a, &b);
     a.reaches(&b);
+}
+
+fn a_fatal_error_is_an_event_and_fails_commands(rig: &Rig) {
+    let (a, _b) = rig.rc();
+    inject(&format!("fatal={}", rig.a.context.name())).unwrap();
+    assert_eq!(rig.a.context.next_event(PATIENCE).unwrap().unwrap().kind, IBV_EVENT_DEVICE_FATAL);
+    assert!(rig.a.context.create_cq(1, None).is_err());
+    a.post(Request::send(&rig.a.sge(0, 8)));
+    assert!(a.cq.poll(4).unwrap().iter().all(|wc| wc.status != IBV_WC_SUCCESS));
 }
 
 fn removal_cuts_a_connectx_off(rig: &Rig) {
@@ -142,25 +152,28 @@ fn a_fork_leaves_the_rings_with_the_parent() {
     }
 }
 
-/// The kernel refuses `write` commands from a process whose credentials have changed since it
-/// opened the device, and the ioctl has no such check. Root gives up its group; anyone else can
-/// only have the kernel replace the credentials with equal ones.
-#[test]
-fn open_devices_work_after_a_change_of_credentials() {
-    for (card, provider) in
-        FAMILIES.iter().flat_map(|card| [(card, Provider::Stock), (card, Provider::Gilboa)])
-    {
-        provider.run(card, &[], |rig| {
-            let (a, b) = rig.rc();
-            // SAFETY: these take no pointer.
-            unsafe {
-                let nobody = if libc::geteuid() == 0 { 65534 } else { libc::getegid() };
-                assert_eq!(libc::setegid(nobody), 0);
-            }
-            a.reaches(&b);
-            let (a, b) = rig.rc();
-            a.reaches(&b);
-            a.qp.destroy().unwrap();
-        });
-    }
+/// The kernel refuses `write` commands unless the credentials are those that opened the device. A
+/// forked child has others, and so has root once it is nobody.
+fn open_devices_work_with_other_credentials(rig: &Rig) {
+    let write_is_refused = || {
+        // SAFETY: the context is live, and the buffer has the stated length.
+        let written =
+            unsafe { libc::write((*rig.a.context.raw()).cmd_fd, [0_u8; 8].as_ptr().cast(), 8) };
+        written == -1 && io::Error::last_os_error().raw_os_error() == Some(libc::EACCES)
+    };
+    let (a, b) = rig.rc();
+    assert!(!write_is_refused());
+    let status = in_child(|| {
+        assert!(write_is_refused());
+        assert_eq!(a.qp.state().unwrap(), IBV_QPS_RTS);
+        rig.a.context.alloc_pd().unwrap().destroy().unwrap();
+    });
+    assert_eq!(status, 0);
+    // SAFETY: these take no pointer.
+    let dropped = unsafe { libc::geteuid() == 0 && libc::setuid(65534) == 0 };
+    assert_eq!(write_is_refused(), dropped);
+    a.reaches(&b);
+    let (a, b) = rig.rc();
+    a.reaches(&b);
+    a.qp.destroy().unwrap();
 }

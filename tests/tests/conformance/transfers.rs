@@ -102,6 +102,15 @@ fn every_inline_length_arrives(rig: &Rig) {
     }
 }
 
+/// As on a virtual function.
+#[test]
+fn inline_requests_need_no_blueflame() {
+    Provider::Gilboa.run("connectx3", &["--no-blueflame"], |rig| {
+        every_inline_length_arrives(rig);
+        assert_eq!(report()["cards"][0]["blueflame_posts"], 0);
+    });
+}
+
 fn every_number_of_sges_is_gathered_and_scattered(rig: &Rig) {
     let (a, b) = rig.pair(IBV_QPT_RC, |qp| qp.sges(27, 27));
     let spread = |memory, count, size| (0..count).map(move |n| Mr::sge(memory, 1000 * n, size));
