@@ -162,8 +162,8 @@ static void refused(void)
 	CHECK(rdma_connect(id, &(struct rdma_conn_param){ .private_data = (char[57]){ 0 }, .private_data_len = 57 }) && errno == EINVAL);
 	CHECK(!rdma_connect(id, saying("nobody listens")) && next(active, RDMA_CM_EVENT_REJECTED).status == 8);
 
+	CHECK(!rdma_connect(routed(RDMA_PS_TCP), saying("just before the listener")));
 	listening = listener(RDMA_PS_TCP, 1);
-	CHECK(!rdma_connect(routed(RDMA_PS_TCP), saying("first")));
 	CHECK(!rdma_connect(routed(RDMA_PS_TCP), saying("past the backlog")));
 	CHECK(next(active, RDMA_CM_EVENT_REJECTED).status == 28);
 	CHECK(!rdma_reject(next(passive, RDMA_CM_EVENT_CONNECT_REQUEST).id, "no", 3));
@@ -187,9 +187,10 @@ static void datagrams(void)
 	struct rdma_cm_id *client = routed(RDMA_PS_UDP), *server;
 	struct rdma_cm_event event;
 
-	CHECK(!rdma_connect(routed(RDMA_PS_UDP), saying("nobody listens")));
-	next(active, RDMA_CM_EVENT_UNREACHABLE);
 	listener(RDMA_PS_UDP, 0);
+	CHECK(!rdma_connect(routed(RDMA_PS_UDP), saying("unwanted")));
+	CHECK(!rdma_reject(next(passive, RDMA_CM_EVENT_CONNECT_REQUEST).id, NULL, 0));
+	CHECK(next(active, RDMA_CM_EVENT_UNREACHABLE).status == 2);
 	CHECK(!rdma_connect(client, saying("where")));
 	event = next(passive, RDMA_CM_EVENT_CONNECT_REQUEST);
 	CHECK(!strcmp(event.param.ud.private_data, "where"));

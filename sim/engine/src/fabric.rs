@@ -120,6 +120,11 @@ impl Fabric {
         self.bus.clock()
     }
 
+    /// The time on the host's clock.
+    pub fn now(&self) -> Duration {
+        self.bus.dma.host.now()
+    }
+
     /// When [`Fabric::advance`] has work, on the host's clock; `None` while the cards are idle.
     pub fn next_deadline(&self) -> Option<Duration> {
         self.bus.timers.next_deadline()

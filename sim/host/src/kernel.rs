@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Weak;
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use gilboa_sim_engine::{CARDS, Event, Fabric, Host, Profile};
 use gilboa_sim_wire::{Answer, Call, FileKind};
@@ -216,6 +217,18 @@ impl Kernel {
         for file in self.sockets.keys().copied().collect::<Vec<_>>() {
             self.release_if_closed(file, &mut crate::caller::Nobody);
         }
+    }
+
+    /// When [`Self::advance`] has work.
+    pub(crate) fn next_deadline(&self) -> Option<Duration> {
+        self.fabric.next_deadline().into_iter().chain(self.cm.next_deadline()).min()
+    }
+
+    /// Runs the timers that are due.
+    pub(crate) fn advance(&mut self) {
+        self.fabric.advance();
+        self.retry_unheard();
+        self.settle();
     }
 
     /// Passes on what the cards have to say, and sets off the faults that are due.

@@ -113,7 +113,7 @@ impl Shared {
             // SAFETY: both descriptors are open, and the event outlives the call.
             unsafe { libc::epoll_ctl(hangups, libc::EPOLL_CTL_ADD, socket, &mut event) };
         }
-        let deadline = state.kernel.fabric.next_deadline();
+        let deadline = state.kernel.next_deadline();
         if deadline.is_some_and(|deadline| state.alarm.is_none_or(|alarm| deadline < alarm)) {
             state.alarm = deadline;
             self.deadline_moved.notify_one();
@@ -126,9 +126,8 @@ impl Shared {
         const LEAST_SLEEP: Duration = Duration::from_micros(20);
         let mut state = self.lock();
         loop {
-            state.kernel.fabric.advance();
-            state.kernel.settle();
-            state.alarm = state.kernel.fabric.next_deadline();
+            state.kernel.advance();
+            state.alarm = state.kernel.next_deadline();
             let sleep = state
                 .alarm
                 .map_or(Duration::MAX, |alarm| alarm.saturating_sub(self.started.elapsed()));

@@ -198,3 +198,21 @@ macro_rules! interpose_mmap {
 }
 interpose_mmap!(mmap, off_t);
 interpose_mmap!(mmap64, off64_t);
+
+// UCX overwrites the code of the first `mmap` and `munmap` that it finds, which may be ours, and
+// then makes those calls through `syscall`.
+#[cfg(target_arch = "x86_64")]
+interpose! {
+    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long = |next| {
+        let maps_a_file = number == libc::SYS_mmap && d as c_int & libc::MAP_ANONYMOUS == 0;
+        if let Some(file) = maps_a_file.then(|| fabric_file(e as c_int)).flatten() {
+            let flags = d | libc::MAP_ANONYMOUS as usize;
+            let anonymous = |access| next(number, a, b, access as usize, flags, usize::MAX, 0) as _;
+            return map_file(file, b, c as c_int, f as i64, anonymous) as c_long;
+        }
+        if number == libc::SYS_munmap {
+            pages::forget(a, b);
+        }
+        next(number, a, b, c, d, e, f)
+    };
+}

@@ -165,6 +165,7 @@ impl Kernel {
         let room = if (1..=LONGEST_BACKLOG).contains(&backlog) { backlog } else { LONGEST_BACKLOG };
         let id = self.cm.id(number);
         (id.state, id.reuses_address) = (State::Listening(room), false);
+        self.retry_unheard();
         Ok(())
     }
 

@@ -1,5 +1,7 @@
 //! Connecting and disconnecting, and looking up a datagram service.
 
+use std::time::Duration;
+
 use gilboa_uverbs_abi::cm::{self, ConnParam, EventResp, UdParam};
 use gilboa_uverbs_abi::{event_type, qp_type};
 
@@ -34,6 +36,19 @@ pub(super) enum Stage {
     Answered,
     Established,
     Over,
+}
+
+/// perftest lets its client go before its server listens, and counts on the time that a real
+/// subnet takes to find a route. So a request waits this long for a listener.
+const LISTENER_GRACE: Duration = Duration::from_secs(2);
+
+/// A request on its way: the id that asks, its parameters, and the listener's event.
+#[derive(Clone, Copy)]
+pub(super) struct Unheard {
+    number: u32,
+    theirs: ConnParam,
+    asked: EventResp,
+    pub deadline: Duration,
 }
 
 /// What the two sides have agreed.
@@ -134,17 +149,30 @@ impl Kernel {
             retry_count: theirs.retry_count,
             ..Connection::default()
         };
-        let failure = if self.is_reachable(number) {
-            let reason = self.reach_listener(number, &theirs, asked).err();
-            reason.map(|reason| bare_refusal(is_datagram, reason))
-        } else {
-            Some(event(EventKind::Unreachable, -libc::ETIMEDOUT, &()))
-        };
-        if let Some(failure) = failure {
-            self.cm.id(number).state = State::Connecting(Stage::Over);
-            self.notify(number, failure);
-        }
+        self.offer(Unheard { number, theirs, asked, deadline: self.fabric.now() + LISTENER_GRACE });
         Ok(())
+    }
+
+    /// Takes a request to its listener, fails it, or keeps it until its deadline.
+    fn offer(&mut self, request: Unheard) {
+        let Unheard { number, theirs, asked, deadline } = request;
+        let failure = if self.is_reachable(number) {
+            match self.reach_listener(number, &theirs, asked) {
+                Ok(()) => return,
+                Err(NO_SUCH_SERVICE) if self.fabric.now() < deadline => {
+                    return self.cm.unheard.push_back(request);
+                }
+                Err(reason) => bare_refusal(self.cm.id(number).is_datagram(), reason),
+            }
+        } else {
+            event(EventKind::Unreachable, -libc::ETIMEDOUT, &())
+        };
+        self.cm.id(number).state = State::Connecting(Stage::Over);
+        self.notify(number, failure);
+    }
+
+    pub(crate) fn retry_unheard(&mut self) {
+        std::mem::take(&mut self.cm.unheard).into_iter().for_each(|request| self.offer(request));
     }
 
     /// Gives the listener a new id for a request, or returns the reason for rejecting it.
@@ -284,6 +312,7 @@ impl Kernel {
 
     /// Tells an id's peer, if it has one, that it is going away.
     pub(super) fn hang_up(&mut self, number: u32) {
+        self.cm.unheard.retain(|request| request.number != number);
         let id = self.cm.id(number);
         let (State::Connecting(stage), Some(peer)) = (id.state, id.connection.peer) else { return };
         let farewell = match stage {

@@ -10,13 +10,14 @@ mod multicast;
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use gilboa_sim_wire::FileKind;
 use gilboa_uverbs_abi::cm::{self, CmdHdr, EventResp, command, option, port_space};
 use gilboa_uverbs_abi::{Plain, qp_type};
 
 use self::address::End;
-use self::connection::{Connection, Stage};
+use self::connection::{Connection, Stage, Unheard};
 use self::multicast::Membership;
 use crate::caller::{Caller, Nobody};
 use crate::errno::*;
@@ -118,6 +119,8 @@ pub struct Manager {
     memberships: HashMap<u32, Membership>,
     /// The ids that are bound to each port of each port space.
     ports: HashMap<(u16, u16), Vec<u32>>,
+    /// Requests that have found no listener yet, oldest first.
+    unheard: VecDeque<Unheard>,
     last_number: u32,
     last_port: u16,
 }
@@ -134,6 +137,10 @@ impl Manager {
             listening.filter_map(|id| Some(id.source?.to_string())).collect();
         addresses.sort();
         addresses
+    }
+
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.unheard.front().map(|request| request.deadline)
     }
 
     fn new_number(&mut self) -> Result<u32> {
