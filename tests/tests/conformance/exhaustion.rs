@@ -97,13 +97,11 @@ fn use_everything(rig: &Rig, context: &Context) -> io::Result<()> {
     let resized = cq.resize(100);
     expect_done(&cq, [0]);
     resized?;
-    (
-        qp.query()?,
-        srq.query()?,
-        srq.set_limit(1)?,
-        context.query_device_ex()?,
-        context.query_port(port)?,
-    );
+    qp.query()?;
+    srq.query()?;
+    srq.set_limit(1)?;
+    context.query_device_ex()?;
+    context.query_port(port)?;
     qp.set_state(IBV_QPS_RESET)?;
     if rig.is_connectx() {
         use_connectx_extras(context, &pd, &cq, port)?;

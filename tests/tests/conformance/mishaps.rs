@@ -135,11 +135,9 @@ fn a_fork_leaves_the_rings_with_the_parent() {
             let status = in_child(|| {
                 for ring in &rings {
                     // SAFETY: `msync` only looks the page up.
-                    assert_eq!(
-                        unsafe { libc::msync((ring.address & !4095) as *mut _, 1, libc::MS_ASYNC) },
-                        -1,
-                        "{ring:?}"
-                    );
+                    let found =
+                        unsafe { libc::msync((ring.address & !4095) as *mut _, 1, libc::MS_ASYNC) };
+                    assert_eq!(found, -1, "{ring:?}");
                 }
                 let own = Rig::open(card, provider);
                 let (a, b) = own.rc();

@@ -187,9 +187,7 @@ fn flow_commands_are_the_same() {
         }
         rule(IBV_FLOW_ATTR_NORMAL, IBV_FLOW_ATTR_FLAGS_DONT_TRAP, &[]).unwrap_err();
         rule(IBV_FLOW_ATTR_NORMAL, 0, &[&mac, &spec(IBV_FLOW_SPEC_IPV4_EXT, 12, 11)]).unwrap_err();
-        note_commands(&["CreateFlow", "DestroyFlow"]);
-
-        // The kernel driver has none of these. Stock lets it say so, and gilboa says so itself.
+        // The kernel driver has none of these, and is left to say so.
         for lacking in [
             spec(IBV_FLOW_SPEC_IPV6, 40, 32),
             spec(IBV_FLOW_SPEC_VXLAN_TUNNEL, 4, 3),
@@ -200,8 +198,8 @@ fn flow_commands_are_the_same() {
             spec(IBV_FLOW_SPEC_ACTION_DROP, 0, 0),
             spec(IBV_FLOW_SPEC_ACTION_TAG, 2, 2),
         ] {
-            let refusal = errno(rule(IBV_FLOW_ATTR_NORMAL, 0, &[&mac, &lacking]));
-            assert!(rig.provider == Provider::Stock || refusal == libc::EOPNOTSUPP, "{refusal}");
+            rule(IBV_FLOW_ATTR_NORMAL, 0, &[&mac, &lacking]).unwrap_err();
         }
+        note_commands(&["CreateFlow", "DestroyFlow"]);
     });
 }
