@@ -52,8 +52,7 @@ fn describe(context: &driver::Context, attr: &mut ibv_device_attr_ex) {
     attr.completion_timestamp_mask = core.timestamp_mask;
     attr.hca_core_clock = core.hca_core_clock;
     attr.device_cap_flags_ex = core.device_cap_flags_ex | u64::from(core.base.device_cap_flags);
-    attr.tso_caps.max_tso = mlx4.tso_caps.max_tso;
-    attr.tso_caps.supported_qpts = mlx4.tso_caps.supported_qpts;
+    // The kernel's `tso_caps` are withheld, since no TSO request can be posted.
     attr.rss_caps.supported_qpts = core.rss_caps.supported_qpts;
     attr.rss_caps.max_rwq_indirection_tables = core.rss_caps.max_rwq_indirection_tables;
     attr.rss_caps.max_rwq_indirection_table_size = core.rss_caps.max_rwq_indirection_table_size;
