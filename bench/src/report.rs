@@ -1,0 +1,116 @@
+//! The results, as `--json` writes them.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::{Contender, Operation, Scenario};
+use crate::interface::Sizes;
+use crate::timing;
+
+/// What every form of the results says of itself.
+pub(crate) const CAVEAT: &str = "CPU cost on a passive simulated card, not latency on a wire";
+
+/// One contender's result in one measurement.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Figure {
+    pub(crate) nanoseconds: f64,
+    /// How many times as fast as the stock provider it is.
+    pub(crate) ratio: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) instructions: Option<f64>,
+}
+
+pub(crate) type Figures = BTreeMap<Contender, Figure>;
+
+/// Sums up rounds that were run side by side. Those of the stock provider are the yardstick.
+pub(crate) fn figures(all: &[(Contender, &[Option<f64>])]) -> Figures {
+    let stock = all.iter().find(|(contender, _)| *contender == Contender::Stock);
+    let figure = |&(contender, rounds): &(Contender, &[Option<f64>])| {
+        let nanoseconds = timing::median(rounds.iter().copied().flatten())?;
+        let ratio = timing::paired_ratio(stock?.1, rounds)?;
+        Some((contender, Figure { nanoseconds, ratio, instructions: None }))
+    };
+    all.iter().filter_map(figure).collect()
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct OperationResult {
+    pub(crate) operation: Operation,
+    pub(crate) contenders: Figures,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ScenarioResult {
+    pub(crate) scenario: Scenario,
+    pub(crate) queue_pairs: usize,
+    /// False if the machine was too busy to run two threads at once, which voids the figures.
+    pub(crate) valid: bool,
+    pub(crate) contenders: Figures,
+}
+
+/// What one queue pair costs.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Cost {
+    pub(crate) bytes: f64,
+    pub(crate) system_calls: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FootprintResult {
+    #[serde(flatten)]
+    pub(crate) sizes: Sizes,
+    pub(crate) contenders: BTreeMap<Contender, Cost>,
+}
+
+/// The results on one kind of card.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CardReport {
+    pub(crate) card: String,
+    /// The file of the stock provider.
+    pub(crate) stock_provider: String,
+    pub(crate) operations: Vec<OperationResult>,
+    /// Of the ratios, for each contender that has all of the operations.
+    pub(crate) geometric_means: BTreeMap<Contender, f64>,
+    pub(crate) scaling: Vec<ScenarioResult>,
+    pub(crate) footprint: Vec<FootprintResult>,
+}
+
+pub(crate) fn geometric_means(results: &[OperationResult]) -> BTreeMap<Contender, f64> {
+    let mean = |&contender: &Contender| {
+        let ratios = results.iter().map(|result| Some(result.contenders.get(&contender)?.ratio));
+        Some((contender, timing::geometric_mean(&ratios.collect::<Option<Vec<_>>>()?)))
+    };
+    results.iter().take(1).flat_map(|first| first.contenders.keys()).filter_map(mean).collect()
+}
+
+/// The results of one run.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    measures: &'static str,
+    version: &'static str,
+    pub(crate) cpu: String,
+    pub(crate) optimised: bool,
+    /// One entry for each card that has been measured.
+    pub cards: Vec<CardReport>,
+}
+
+impl Report {
+    /// A report on this machine and build, with no card yet.
+    pub fn begin() -> Self {
+        let text = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let field = |name: &str| {
+            let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+            fields.find(|(key, _)| key.trim() == name).map_or("unknown", |(_, value)| value.trim())
+        };
+        let [name, family, model] = ["model name", "cpu family", "model"].map(field);
+        Self {
+            measures: CAVEAT,
+            version: env!("CARGO_PKG_VERSION"),
+            cpu: format!("{name} (family {family}, model {model})"),
+            optimised: !cfg!(debug_assertions),
+            cards: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! The results as tables, for a terminal and for the manual.
+
+use std::collections::BTreeSet;
+use std::iter::once;
+
+use anyhow::{Context, Result};
+
+use crate::catalog::Contender;
+use crate::report::{CAVEAT, CardReport, Cost, Figure, Figures, Report};
+
+/// The lines of the manual's page between which its tables stand.
+const MARKERS: [&str; 2] = ["<!-- figures: begin -->", "<!-- figures: end -->"];
+
+struct Table {
+    caption: &'static str,
+    /// The first is the heading. The first column names the row.
+    rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    fn new(caption: &'static str, corner: &str, columns: &BTreeSet<Contender>) -> Self {
+        let titles = once(corner).chain(columns.iter().map(|contender| contender.title()));
+        Self { caption, rows: vec![titles.map(String::from).collect()] }
+    }
+
+    fn push(&mut self, name: impl Into<String>, cells: impl Iterator<Item = Option<String>>) {
+        self.rows.push(once(name.into()).chain(cells.map(Option::unwrap_or_default)).collect());
+    }
+
+    fn lines(&self, separator: &str) -> Vec<String> {
+        let width = |column: usize| self.rows.iter().map(|row| row[column].len()).max();
+        let pad = |(column, cell): (usize, &String)| match (column, width(column).unwrap_or(0)) {
+            (0, width) => format!("{cell:width$}"),
+            (_, width) => format!("{cell:>width$}"),
+        };
+        let line = |row: &Vec<String>| row.iter().enumerate().map(pad).collect::<Vec<_>>();
+        self.rows.iter().map(|row| line(row).join(separator)).collect()
+    }
+
+    fn text(&self) -> String {
+        let lines = self.lines("   ").into_iter().map(|line| format!("  {}\n", line.trim_end()));
+        format!("{}:\n{}", self.caption, lines.collect::<String>())
+    }
+
+    fn markdown(&self) -> String {
+        let mut lines: Vec<_> = self.lines(" | ").iter().map(|row| format!("| {row} |")).collect();
+        lines.insert(1, format!("|---|{}", "--:|".repeat(self.rows[0].len() - 1)));
+        format!("{}:\n\n{}\n", self.caption, lines.join("\n"))
+    }
+}
+
+fn time(contender: Contender, figure: &Figure) -> String {
+    match contender {
+        Contender::Stock => format!("{:.1}", figure.nanoseconds),
+        _ => format!("{:.1} {:>8}", figure.nanoseconds, format!("({:.2}x)", figure.ratio)),
+    }
+}
+
+fn times(columns: &BTreeSet<Contender>, figures: &Figures) -> impl Iterator<Item = Option<String>> {
+    columns.iter().map(|contender| Some(time(*contender, figures.get(contender)?)))
+}
+
+impl CardReport {
+    fn operation_tables(&self) -> [Table; 2] {
+        let all = self.operations.iter().flat_map(|result| result.contenders.keys());
+        let columns: BTreeSet<_> = all.copied().collect();
+        let caption = "Nanoseconds per call, and how many times as fast as stock";
+        let mut timed = Table::new(caption, "operation", &columns);
+        let mut counted = Table::new("Instructions per call", "operation", &columns);
+        for result in &self.operations {
+            let (title, figures) = (result.operation.title(), &result.contenders);
+            timed.push(title, times(&columns, figures));
+            let count = |contender| Some(format!("{:.0}", figures.get(contender)?.instructions?));
+            if count(&Contender::Stock).is_some() {
+                counted.push(title, columns.iter().map(count));
+            }
+        }
+        if self.operations.len() > 1 {
+            let mean = |contender: &Contender| {
+                let mean = self.geometric_means.get(contender)?;
+                (*contender != Contender::Stock).then(|| format!("({mean:.2}x)"))
+            };
+            timed.push("geometric mean", columns.iter().map(mean));
+        }
+        [timed, counted]
+    }
+
+    fn scaling_table(&self) -> Table {
+        let all = self.scaling.iter().flat_map(|result| result.contenders.keys());
+        let columns: BTreeSet<_> = all.copied().collect();
+        let caption = "Nanoseconds per request with many queues or two threads";
+        let mut table = Table::new(caption, "scenario", &columns);
+        for result in &self.scaling {
+            let note = if result.valid { "" } else { " (void: no two free cores)" };
+            let title = result.scenario.title(result.queue_pairs) + note;
+            table.push(title, times(&columns, &result.contenders));
+        }
+        table
+    }
+
+    fn footprint_table(&self, caption: &'static str, value: fn(&Cost) -> f64) -> Table {
+        let all = self.footprint.iter().flat_map(|result| result.contenders.keys());
+        let columns: BTreeSet<_> = all.copied().collect();
+        let mut table = Table::new(caption, "sends, receives, inline bytes", &columns);
+        for result in &self.footprint {
+            let cost = |contender: &Contender| result.contenders.get(contender).map(value);
+            let cell = |contender: &Contender| {
+                let (own, stock) = (cost(contender)?, cost(&Contender::Stock)?);
+                Some(match contender {
+                    Contender::Stock => format!("{own:.1}"),
+                    _ => format!("{own:.1} ({:.2})", own / stock),
+                })
+            };
+            let sizes = result.sizes;
+            let title = format!("{}, {}, {}", sizes.sends, sizes.receives, sizes.inline);
+            table.push(title, columns.iter().map(cell));
+        }
+        table
+    }
+
+    fn tables(&self) -> impl Iterator<Item = Table> {
+        let memory = "KiB of memory per QP, and the share of stock's";
+        let calls = "System calls in the life of a QP, and the share of stock's";
+        let others = [
+            self.scaling_table(),
+            self.footprint_table(memory, |cost| cost.bytes / 1024.0),
+            self.footprint_table(calls, |cost| cost.system_calls),
+        ];
+        self.operation_tables().into_iter().chain(others).filter(|table| table.rows.len() > 1)
+    }
+
+    /// Its tables, for a terminal.
+    pub fn text(&self) -> String {
+        let tables: Vec<_> = self.tables().map(|table| table.text()).collect();
+        format!("== {}, against {} ==\n\n{}", self.card, self.stock_provider, tables.join("\n"))
+    }
+}
+
+impl Report {
+    /// What the figures are, and where they were taken.
+    pub fn preamble(&self) -> String {
+        let warning = match self.optimised {
+            true => "",
+            false => "\nThis is a debug build, so its figures mean nothing: build with --release.",
+        };
+        format!("{CAVEAT}.\nMeasured on {}.{warning}", self.cpu)
+    }
+
+    /// `page` with these results in place of its tables.
+    pub fn rewrite(&self, page: &str) -> Result<String> {
+        let [begin, end] = MARKERS;
+        let parts =
+            page.split_once(begin).and_then(|(head, rest)| Some((head, rest.split_once(end)?.1)));
+        let (head, tail) = parts.with_context(|| format!("it has no {begin} followed by {end}"))?;
+        let mut body = format!("{}\n", self.preamble());
+        for card in &self.cards {
+            body += &format!("\n### {}\n\nStock is `{}`.\n", card.card, card.stock_provider);
+            body.extend(card.tables().map(|table| format!("\n{}", table.markdown())));
+        }
+        Ok(format!("{head}{begin}\n\n{body}\n{end}{tail}"))
+    }
+}
