@@ -229,3 +229,61 @@ fn word(bytes: &[u8], offset: usize) -> u32 {
 fn long(bytes: &[u8], offset: usize) -> u64 {
     u64::from(word(bytes, offset)) << 32 | u64::from(word(bytes, offset + 4))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const QP: u32 = 0x48;
+
+    /// A card with three zeroed rings of four entries, and their memory.
+    fn card(family: Family) -> (Card, Entry, Vec<u64>) {
+        let mut memory = vec![0_u64; 3 * 64];
+        let start = memory.as_mut_ptr().expose_provenance();
+        let rings = [Ring::SEND, Ring::RECEIVE, Ring::COMPLETION].into_iter().zip(0..);
+        let rings = rings.map(|(kind, index)| {
+            let (address, number) = (start as u64 + 512 * index, QP);
+            Ring {
+                user_handle: 0,
+                address,
+                offset: 0,
+                kind,
+                number,
+                entries: 4,
+                stride: 128,
+                card: 0,
+            }
+        });
+        // SAFETY: the caller keeps the memory.
+        (unsafe { Card::new(family, &rings.collect::<Vec<_>>()) }.unwrap(), Entry(start), memory)
+    }
+
+    fn execute_send(words: [u32; 8]) -> Result<Option<u64>> {
+        let (mut card, wqe, _memory) = card(Family::ConnectX);
+        // SAFETY: the first WQE is within the memory.
+        unsafe { wqe.store(0, words.map(u32::to_be)) };
+        card.execute(QP, Work::Send)
+    }
+
+    #[test]
+    fn a_request_that_was_never_written_is_noticed() {
+        use Work::*;
+        for family in [Family::Tavor, Family::Arbel, Family::ConnectX] {
+            for work in [Send, Inline, List, Datagram, Receive] {
+                let (mut card, _, _memory) = card(family);
+                assert!(card.execute(QP, work).is_err(), "{family:?}, {work:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_send_with_one_wrong_field_is_noticed() {
+        let right = [SEND, 2, 0x0c, 0, MESSAGE as u32, 7, 0x12, 0x3400];
+        assert_eq!(execute_send(right).unwrap(), Some(0x12_0000_3400));
+        for (index, wrong) in [(0, 1 << 31 | SEND), (0, WRITE), (1, 3), (2, 0), (4, 63)] {
+            let mut words = right;
+            words[index] = wrong;
+            assert!(execute_send(words).is_err(), "word {index} as {wrong:#x}");
+        }
+    }
+}

@@ -5,6 +5,9 @@
 
 mod card;
 mod catalog;
+mod chart;
+mod duet;
+mod footprint;
 mod instructions;
 mod interface;
 mod measure;
@@ -12,15 +15,19 @@ mod operations;
 mod program;
 mod report;
 mod ring;
+mod scaling;
+mod system_calls;
 mod table;
 mod timing;
 
+use std::process::Command;
 use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Context, Result};
 pub use catalog::{Contender, Operation, Scenario};
 use interface::Providers;
+pub use interface::Sizes;
 use report::OperationResult;
 pub use report::{CardReport, Report};
 use serde::{Deserialize, Serialize};
@@ -52,9 +59,18 @@ pub enum Job {
     Measure(Plan),
     /// Repeats one operation for a profiler, and yields a line of text.
     Repeat(Contender, Operation, Duration),
+    /// Takes that many queue pairs through their life, and yields the bytes that they took.
+    Footprint(Contender, Sizes, usize),
 }
 
 impl Job {
+    /// The command with which this program, which is `gilboa`, does the job.
+    pub fn command(&self) -> Result<Command> {
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["bench", "--job", &serde_json::to_string(self)?]);
+        Ok(command)
+    }
+
     /// Does the work, and returns what to print.
     pub fn run(&self) -> Result<String> {
         // With one thread, locks and `membarrier` take short cuts that real programs do not get.
@@ -69,6 +85,9 @@ impl Job {
                 let nanoseconds = measure::repeat(contender, operation, time)?;
                 Ok(format!("{}, {operation}: {nanoseconds:.2} ns", contender.title()))
             }
+            Self::Footprint(contender, sizes, count) => {
+                Ok(footprint::live(contender, sizes, count)?.to_string())
+            }
         }
     }
 }
@@ -80,12 +99,19 @@ fn measure_card(plan: &Plan) -> Result<CardReport> {
         .into_iter()
         .map(|(operation, contenders)| OperationResult { operation, contenders })
         .collect();
+    let scenario = |&scenario: &Scenario| {
+        let title = scenario.title(plan.many_queue_pairs);
+        scaling::measure(scenario, plan).with_context(|| format!("cannot measure \"{title}\""))
+    };
     Ok(CardReport {
         card,
         stock_provider: stock.file_name().unwrap_or_default().display().to_string(),
         geometric_means: report::geometric_means(&operations),
         operations,
-        scaling: Vec::new(),
-        footprint: Vec::new(),
+        scaling: plan.scenarios.iter().map(scenario).collect::<Result<_>>()?,
+        footprint: match plan.footprint_queue_pairs {
+            0 => Vec::new(),
+            count => footprint::measure(count)?,
+        },
     })
 }

@@ -1,10 +1,10 @@
 //! The `bench` command.
 
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
@@ -33,6 +33,9 @@ pub struct Args {
     /// Write the results to FILE as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// Draw the operations' ratios into FILE as SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
     /// Replace the tables in FILE, which is docs/performance.md
     #[arg(long, value_name = "FILE", hide = true)]
     page: Option<PathBuf>,
@@ -108,7 +111,11 @@ pub fn main(args: Args) -> Result<ExitCode> {
             .with_context(|| format!("cannot put the tables into {}", path.display()))
     };
     args.page.as_deref().map(|path| page(path, &report)).transpose()?;
-    [&args.json].into_iter().flatten().try_for_each(|path| check_writable(path))?;
+    ensure!(
+        args.chart.is_none() || !plan.operations.is_empty(),
+        "the chart shows operations, and --only names none"
+    );
+    [&args.json, &args.chart].into_iter().flatten().try_for_each(|path| check_writable(path))?;
 
     writeln!(out, "{}", report.preamble())?;
     for &card in &args.sim {
@@ -119,6 +126,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
     }
     if let Some(path) = &args.json {
         write(path, serde_json::to_string_pretty(&report)? + "\n")?;
+    }
+    if let Some(path) = &args.chart {
+        write(path, report.chart())?;
     }
     if let Some(path) = &args.page {
         write(path, page(path, &report)?)?;
@@ -145,10 +155,10 @@ fn write(path: &Path, text: String) -> Result<()> {
 
 /// Starts this program again under `card`, and returns what it prints.
 fn under_passive(card: Model, job: &Job) -> Result<String> {
-    let program = env::current_exe()?;
-    let mut command = Command::new(&program);
-    command.args(["run", "--sim", card.name(), "--passive", "--"]).arg(&program);
-    command.args(["bench", "--job", &serde_json::to_string(job)?]);
+    let inner = job.command()?;
+    let mut command = Command::new(inner.get_program());
+    command.args(["run", "--sim", card.name(), "--passive", "--"]);
+    command.arg(inner.get_program()).args(inner.get_args());
     command.env("GILBOA_DEVICES", PLUGIN_DEVICES);
     command.env_remove("GILBOA_CHECK").env_remove("GILBOA_TRACE");
     let output = command.stderr(Stdio::inherit()).output()?;

@@ -1,0 +1,77 @@
+//! Memory and system calls per queue pair. Each figure comes from a fresh process.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use anyhow::{Context, Result};
+use gilboa::family::Any;
+use gilboa_sim_wire::control;
+
+use crate::catalog::Contender;
+use crate::interface::safe::Safe;
+use crate::interface::{Interface, Providers, Sizes};
+use crate::report::{Cost, FootprintResult};
+use crate::system_calls::{self, counted};
+use crate::{Job, ring};
+
+/// A small QP, `ibv_rc_pingpong`'s, the benchmark's own, one for longer inline messages, and a deep one.
+const SIZES: [Sizes; 5] = [
+    Sizes { sends: 16, receives: 16, inline: 0 },
+    Sizes { sends: 1, receives: 500, inline: 0 },
+    Sizes { sends: 128, receives: 128, inline: 60 },
+    Sizes { sends: 128, receives: 512, inline: 220 },
+    Sizes { sends: 1024, receives: 1024, inline: 0 },
+];
+
+pub(crate) fn measure(count: usize) -> Result<Vec<FootprintResult>> {
+    let row = |sizes| {
+        let mut contenders = BTreeMap::new();
+        for contender in [Contender::Stock, Contender::Plugin, Contender::Rust] {
+            let job = Job::Footprint(contender, sizes, count).command()?;
+            let (bytes, calls) = system_calls::trace(job)?;
+            let (bytes, calls) = (bytes.trim().parse::<f64>()?, calls as f64);
+            let cost = Cost { bytes: bytes / count as f64, system_calls: calls / count as f64 };
+            contenders.insert(contender, cost);
+        }
+        Ok(FootprintResult { sizes, contenders })
+    };
+    SIZES.into_iter().map(row).collect()
+}
+
+/// Creates, connects and destroys `count` queue pairs, and returns the bytes that they took.
+pub(crate) fn live(contender: Contender, sizes: Sizes, count: usize) -> Result<i64> {
+    // SAFETY: it takes no pointer. Huge pages would make memory grow in steps of 2 MiB.
+    unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1_usize, 0_usize, 0_usize, 0_usize) };
+    let providers = Providers::open()?;
+    match contender {
+        Contender::Rust => live_on(Safe::<Any>::new(&providers)?, sizes, count),
+        _ => live_on(providers.verbs::<false>(contender == Contender::Stock)?, sizes, count),
+    }
+}
+
+fn live_on<I: Interface>(mut api: I, sizes: Sizes, count: usize) -> Result<i64> {
+    let mut cq = api.cq(1024)?;
+    // The first one pays for what a context needs only once.
+    let _first = api.connected(&mut cq, sizes)?;
+    let before = resident_bytes()?;
+    let mut all = Vec::with_capacity(count);
+    counted(|| (0..count).try_for_each(|_| api.connected(&mut cq, sizes).map(|qp| all.push(qp))))?;
+    let after = resident_bytes()?;
+    counted(|| {
+        all.clear();
+        // The Rust API frees a queue at the next use of its CQ.
+        I::poll::<1>(&mut cq, drop)
+    })?;
+    Ok(after - before)
+}
+
+/// This process's anonymous memory, with all rings resident and no free pages kept by `malloc`.
+fn resident_bytes() -> Result<i64> {
+    // SAFETY: the simulator lists live queues only, and this is the one thread that uses them.
+    control::rings()?.iter().for_each(|ring| unsafe { ring::pin(ring) });
+    // SAFETY: it takes no pointer.
+    unsafe { libc::malloc_trim(0) };
+    let text = fs::read_to_string("/proc/self/smaps_rollup")?;
+    let field = text.lines().find_map(|line| line.strip_prefix("Anonymous:")?.strip_suffix("kB"));
+    Ok(field.context("the kernel does not report anonymous memory")?.trim().parse::<i64>()? * 1024)
+}
