@@ -1,6 +1,6 @@
 //! One card's tables, and how its QPs complete, fail and flush.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use crate::bus::{Bus, Subject, Why};
@@ -77,6 +77,8 @@ pub(crate) struct Card {
     pub ports: Vec<Port>,
     pub keys: Keys,
     pub qps: HashMap<u32, Qp>,
+    /// The numbers of destroyed UD QPs that had taken messages.
+    pub departed: HashSet<u32>,
     pub srqs: HashMap<u32, Srq>,
     pub cqs: HashMap<u32, Cq>,
     pub uars: HashMap<u32, Uar>,
@@ -96,6 +98,7 @@ impl Card {
             ports: (1..=profile.ports).map(|number| Port::new(profile, index, number)).collect(),
             keys: Keys::new(profile.family),
             qps: HashMap::new(),
+            departed: HashSet::new(),
             srqs: HashMap::new(),
             cqs: HashMap::new(),
             uars: HashMap::new(),

@@ -56,6 +56,7 @@ impl Fabric {
             groups: Vec::new(),
         };
         self.cards[card].qps.insert(qp, state);
+        self.cards[card].departed.remove(&qp);
         let record = |ring: Option<Ring>| ring?.record;
         let records =
             [(record(send_ring), RecordKind::Send), (record(receive_ring), RecordKind::Receive)];
@@ -165,7 +166,10 @@ impl Fabric {
             self.detach_multicast(card, qp, group)?;
         }
         self.cards[card].flows.retain(|_, flow| flow.qp != qp);
-        self.cards[card].qps.remove(&qp);
+        let removed = self.cards[card].qps.remove(&qp);
+        if removed.is_some_and(|it| it.established && it.context.transport == Transport::Ud) {
+            self.cards[card].departed.insert(qp);
+        }
         for timer in [Timer::Retry, Timer::Flush] {
             self.bus.timers.cancel(subject, timer);
         }

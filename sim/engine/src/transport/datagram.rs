@@ -68,7 +68,13 @@ impl Fabric {
             false => MULTICAST_LIDS.contains(&path.dlid),
         };
         if !multicast {
-            return Ok(vec![self.listener(request, datagram, self.route(path)?, datagram.qp)?]);
+            let port = self.route(path)?;
+            // Protocols over UD send their last acknowledgements to peers that may have left.
+            if self.cards[port.0].departed.contains(&datagram.qp) {
+                self.cards[request.card].counters.dropped += 1;
+                return Ok(Vec::new());
+            }
+            return Ok(vec![self.listener(request, datagram, port, datagram.qp)?]);
         }
         let Some(grh) = path.grh.filter(|_| datagram.qp == MULTICAST_QP) else {
             let cause =

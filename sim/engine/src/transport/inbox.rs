@@ -125,6 +125,7 @@ impl Fabric {
     ) -> Result<(), Setback> {
         let Some(inbox) = self.cards[peer.card].inbox(peer.qp, 0) else { return Ok(()) };
         let receive = self.fill_receive(peer, inbox, skip, data)?;
+        self.cards[peer.card].qp(peer.qp).established = true;
         self.complete_receive(peer, &receive, arrival);
         Ok(())
     }

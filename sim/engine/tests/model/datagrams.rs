@@ -50,6 +50,22 @@ fn a_dropped_datagram_completes_and_is_explained() {
 }
 
 #[test]
+fn a_straggler_for_a_peer_that_has_listened_and_left_is_no_finding() {
+    for (has_listened, findings) in [(true, 0), (false, 1)] {
+        let rig = &mut Rig::new(Model::ConnectX3);
+        let ((mut near, mut far), into) = (rig.pair(Shape::UD), rig.memory(1, 40, &[]));
+        let list = [Wqe::datagram(vector(FAR_LID, None), far.number, [0; 8])];
+        if has_listened {
+            rig.receive(&mut far, &[(into, 40)]);
+            rig.post(&mut near, &list);
+        }
+        rig.fabric.destroy_qp(1, far.number).unwrap();
+        rig.post(&mut near, &list);
+        assert_eq!((rig.fabric.counters(0).dropped, rig.findings().len()), (1, findings));
+    }
+}
+
+#[test]
 fn a_datagram_stops_at_the_mtu() {
     for (model, mtu) in [(Model::Tavor, 2048), (Model::Arbel, 2048), (Model::ConnectX3, 4096)] {
         let rig = &mut Rig::new(model);
