@@ -66,7 +66,9 @@ impl Server {
                 return true;
             }
             assert!(start.elapsed() < DEADLINE / 2, "the server hangs:\n{}", self.printed());
-            thread::sleep(Duration::from_millis(3));
+            // Ever more seldom, since looking is dear in an emulated guest.
+            let pause = start.elapsed() / 4;
+            thread::sleep(pause.clamp(Duration::from_millis(3), Duration::from_millis(100)));
         }
         false
     }
