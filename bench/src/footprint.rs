@@ -5,14 +5,13 @@ use std::fs;
 
 use anyhow::{Context, Result};
 use gilboa::family::Any;
-use gilboa_sim_wire::control;
 
+use crate::Job;
 use crate::catalog::Contender;
 use crate::interface::safe::Safe;
 use crate::interface::{Interface, Providers, Sizes};
 use crate::report::{Cost, FootprintResult};
 use crate::system_calls::{self, counted};
-use crate::{Job, ring};
 
 /// A small QP, `ibv_rc_pingpong`'s, the benchmark's own, one for longer inline messages, and a deep one.
 const SIZES: [Sizes; 5] = [
@@ -40,8 +39,6 @@ pub(crate) fn measure(count: usize) -> Result<Vec<FootprintResult>> {
 
 /// Creates, connects and destroys `count` queue pairs, and returns the bytes that they took.
 pub(crate) fn live(contender: Contender, sizes: Sizes, count: usize) -> Result<i64> {
-    // SAFETY: it takes no pointer. Huge pages would make memory grow in steps of 2 MiB.
-    unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1_usize, 0_usize, 0_usize, 0_usize) };
     let providers = Providers::open()?;
     match contender {
         Contender::Rust => live_on(Safe::<Any>::new(&providers)?, sizes, count),
@@ -53,10 +50,10 @@ fn live_on<I: Interface>(mut api: I, sizes: Sizes, count: usize) -> Result<i64> 
     let mut cq = api.cq(1024)?;
     // The first one pays for what a context needs only once.
     let _first = api.connected(&mut cq, sizes)?;
-    let before = resident_bytes()?;
+    let before = allocated_bytes()?;
     let mut all = Vec::with_capacity(count);
     counted(|| (0..count).try_for_each(|_| api.connected(&mut cq, sizes).map(|qp| all.push(qp))))?;
-    let after = resident_bytes()?;
+    let after = allocated_bytes()?;
     counted(|| {
         all.clear();
         // The Rust API frees a queue at the next use of its CQ.
@@ -65,13 +62,11 @@ fn live_on<I: Interface>(mut api: I, sizes: Sizes, count: usize) -> Result<i64> 
     Ok(after - before)
 }
 
-/// This process's anonymous memory, with all rings resident and no free pages kept by `malloc`.
-fn resident_bytes() -> Result<i64> {
-    // SAFETY: the simulator lists live queues only, and this is the one thread that uses them.
-    control::rings()?.iter().for_each(|ring| unsafe { ring::pin(ring) });
+/// This process's private writable memory, touched or not: a busy queue pair touches all of its own.
+fn allocated_bytes() -> Result<i64> {
     // SAFETY: it takes no pointer.
     unsafe { libc::malloc_trim(0) };
-    let text = fs::read_to_string("/proc/self/smaps_rollup")?;
-    let field = text.lines().find_map(|line| line.strip_prefix("Anonymous:")?.strip_suffix("kB"));
-    Ok(field.context("the kernel does not report anonymous memory")?.trim().parse::<i64>()? * 1024)
+    let text = fs::read_to_string("/proc/self/status")?;
+    let field = text.lines().find_map(|line| line.strip_prefix("VmData:")?.strip_suffix("kB"));
+    Ok(field.context("the kernel does not report VmData")?.trim().parse::<i64>()? * 1024)
 }

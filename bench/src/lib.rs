@@ -21,6 +21,7 @@ mod table;
 mod timing;
 
 use std::process::Command;
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{env, thread};
 
@@ -74,11 +75,15 @@ impl Job {
     /// Does the work, and returns what to print.
     pub fn run(&self) -> Result<String> {
         // With one thread, locks and `membarrier` take short cuts that real programs do not get.
-        thread::spawn(|| {
+        // Its first allocation maps an arena, which must not fall into a measurement of memory.
+        let (started, has_started) = mpsc::channel();
+        thread::spawn(move || {
+            _ = started.send(Box::new(0_u8));
             loop {
                 thread::park();
             }
         });
+        has_started.recv()?;
         match *self {
             Self::Measure(ref plan) => Ok(serde_json::to_string(&measure_card(plan)?)?),
             Self::Repeat(contender, operation, time) => {

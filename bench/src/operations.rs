@@ -163,8 +163,11 @@ fn write_lists<I: Interface>(
     sender: &mut I::Sender,
     ready: &mut Vec<I::Buffer>,
 ) -> Result<()> {
-    let (lists, mut buffers) = (ready.len() / BATCH, ready.drain(..));
-    (0..lists).try_for_each(|_| api.write_list(sender, buffers.by_ref().take(BATCH)))
+    let (lists, mut buffers) = (ready.len() / BATCH, program::take_all(ready));
+    for _ in 0..lists {
+        api.write_list(sender, buffers.by_ref().take(BATCH))?;
+    }
+    Ok(())
 }
 
 #[inline(never)]

@@ -1,6 +1,8 @@
 //! The program that every contender runs: its loops, and the books that check their results.
 
 use std::collections::VecDeque;
+use std::mem::{self, ManuallyDrop};
+use std::vec::Drain;
 
 use anyhow::{Context, Result, ensure};
 
@@ -17,10 +19,23 @@ pub(crate) trait Trial: Send {
     fn settle(&mut self) -> Result<()>;
 }
 
+/// Empties `ready`. With nothing to do on an early exit, which ends the run anyway, the iterator
+/// stays in registers and adds next to nothing to a timed loop.
+#[inline(always)]
+pub(crate) fn take_all<B>(ready: &mut Vec<B>) -> ManuallyDrop<Drain<'_, B>> {
+    ManuallyDrop::new(ready.drain(..))
+}
+
 /// Posts each of the `ready` buffers by a call of its own.
 #[inline(always)]
-pub(crate) fn post_each<B>(ready: &mut Vec<B>, post: impl FnMut(B) -> Result<()>) -> Result<()> {
-    ready.drain(..).try_for_each(post)
+pub(crate) fn post_each<B>(
+    ready: &mut Vec<B>,
+    mut post: impl FnMut(B) -> Result<()>,
+) -> Result<()> {
+    for buffer in &mut *take_all(ready) {
+        post(buffer)?;
+    }
+    Ok(())
 }
 
 #[inline(never)]
@@ -40,7 +55,7 @@ pub(crate) fn write_inline<I: Interface>(
     next_tag: &mut u32,
     count: usize,
 ) -> Result<()> {
-    let first = std::mem::replace(next_tag, next_tag.wrapping_add(count as u32));
+    let first = mem::replace(next_tag, next_tag.wrapping_add(count as u32));
     (0..count as u32).try_for_each(|index| api.write_inline(sender, first.wrapping_add(index)))
 }
 
@@ -60,23 +75,33 @@ impl<I: Interface> Harvest<I> {
     /// Polls `calls` times, for up to `MOST` completions each.
     #[inline(never)]
     pub(crate) fn poll<const MOST: usize>(&mut self, cq: &mut I::Cq, calls: usize) -> Result<()> {
-        let (mut buffers, mut sum) = (std::mem::take(&mut self.buffers), self.sum);
-        let mut completions = self.completions;
+        // `Vec::push` would put a call into the loop, and with it the loop's state onto the stack.
+        let capacity = self.buffers.capacity();
+        let mut room = self.buffers.spare_capacity_mut().iter_mut();
+        let (mut sum, mut completions) = (self.sum, self.completions);
         for _ in 0..calls {
             completions += I::poll::<MOST>(
                 cq,
                 #[inline(always)]
-                |finished| match finished {
-                    Finished::Sent(buffer) => buffers.push(buffer),
-                    Finished::Tagged(tag) => sum = sum.wrapping_add(tag),
-                    Finished::Received(buffer, length) => {
-                        buffers.push(buffer);
-                        sum = sum.wrapping_add(length);
+                |finished| {
+                    let (buffer, length) = match finished {
+                        Finished::Tagged(tag) => return sum = sum.wrapping_add(tag),
+                        Finished::Sent(buffer) => (buffer, 0),
+                        Finished::Received(buffer, length) => (buffer, length),
+                    };
+                    sum = sum.wrapping_add(length);
+                    match room.next() {
+                        Some(place) => _ = place.write(buffer),
+                        // There are more completions than requests, which `collect` will say.
+                        None => mem::forget(buffer),
                     }
                 },
             )?;
         }
-        *self = Self { buffers, sum, completions };
+        let filled = capacity - room.len();
+        // SAFETY: every place that `room` has given out was written.
+        unsafe { self.buffers.set_len(filled) };
+        (self.sum, self.completions) = (sum, completions);
         Ok(())
     }
 }
@@ -120,7 +145,7 @@ impl<I: Interface> Books<I> {
 
     /// Has the card execute all staged requests, which two threads have posted in any order.
     pub(crate) fn execute_interleaved(&mut self) -> Result<()> {
-        let mut wanted = Vec::from(std::mem::take(&mut self.posted));
+        let mut wanted = Vec::from(mem::take(&mut self.posted));
         let mut found = Vec::with_capacity(wanted.len());
         for _ in &wanted {
             found.extend(self.card.execute(self.card.qp, self.work)?);
@@ -136,10 +161,10 @@ impl<I: Interface> Books<I> {
     pub(crate) fn collect(&mut self, count: usize, harvest: &mut Harvest<I>) -> Result<()> {
         // A program that keeps its own books on a list gets one completion for all of it.
         let covers = if self.work == Work::List && I::recover(0).is_some() { BATCH } else { 1 };
-        let (found, wanted) = (std::mem::take(&mut harvest.completions), count / covers);
+        let (found, wanted) = (mem::take(&mut harvest.completions), count / covers);
         ensure!(found == wanted, "{found} completions came, not {wanted}");
 
-        let (sum, first_tag) = (std::mem::take(&mut harvest.sum), self.next_tag);
+        let (sum, first_tag) = (mem::take(&mut harvest.sum), self.next_tag);
         self.next_tag = first_tag.wrapping_add(count as u32);
         let wanted = match self.work {
             Work::Inline => (0..count as u32)

@@ -181,8 +181,10 @@ impl<I: Interface> Trial for Cycle<I> {
                 self.turns.len(),
             );
         }
-        let mut requests = self.turns.iter().zip(self.ready.drain(..));
-        requests.try_for_each(|(&turn, buffer)| api.send(&mut senders[turn], buffer))
+        for (&turn, buffer) in self.turns.iter().zip(&mut *program::take_all(&mut self.ready)) {
+            api.send(&mut senders[turn], buffer)?;
+        }
+        Ok(())
     }
 
     fn settle(&mut self) -> Result<()> {

@@ -91,9 +91,13 @@ impl CardReport {
         let caption = "Nanoseconds per request with many queues or two threads";
         let mut table = Table::new(caption, "scenario", &columns);
         for result in &self.scaling {
-            let note = if result.valid { "" } else { " (void: no two free cores)" };
-            let title = result.scenario.title(result.queue_pairs) + note;
-            table.push(title, times(&columns, &result.contenders));
+            let title = result.scenario.title(result.queue_pairs);
+            match result.valid {
+                true => table.push(title, times(&columns, &result.contenders)),
+                false => {
+                    table.push(title + " (needs two idle cores)", columns.iter().map(|_| None))
+                }
+            }
         }
         table
     }

@@ -110,14 +110,15 @@ fn every_scenario_loses_no_request() {
 
 #[test]
 fn the_footprint_counts_what_the_stock_providers_are_known_to_need() {
-    // Map and unmap the ring, create, three transitions, destroy; mthca also registers the ring.
-    let known = [("connectx3", 7.0), ("tavor", 9.0)];
+    // Map and unmap the ring, create, three transitions and destroy. Beyond that, mlx4 queries the
+    // port and the device at INIT, and mthca registers and deregisters the ring.
     let (_, cards) = measure(&["--only", "footprint", "--sim", "connectx3", "--sim", "tavor"]);
-    for (card, (name, calls)) in cards.iter().zip(known) {
+    for card in &cards {
+        let name = &card["card"];
         assert_eq!(list(&card["footprint"]).len(), 5);
         for result in list(&card["footprint"]) {
             let counted = number(result, "stock", "system_calls");
-            assert!((calls..calls + 1.0).contains(&counted), "{name}: {result}");
+            assert!((9.0..10.0).contains(&counted), "{name}: {result}");
             let size = |field: &str| result[field].as_f64().unwrap();
             let least_rings = 64.0 * size("sends") + 16.0 * size("receives");
             for contender in ["stock", "plugin", "rust"] {

@@ -8,8 +8,8 @@ use anyhow::Result;
 use gilboa::family::Select;
 use gilboa::transport::{Rc, Ud};
 use gilboa::{
-    Buffer, Completion, CompletionQueue, Destination, Device, Family, Options, Receiver, Refused,
-    RemoteRegion, Request, Sender, SharedReceiver,
+    Buffer, Completion, CompletionQueue, Destination, Device, Done, Family, Message, Options,
+    Receiver, Refused, RemoteRegion, Request, Sender, SharedReceiver, Status,
 };
 
 use super::*;
@@ -34,6 +34,24 @@ fn options(Sizes { sends, receives, inline }: Sizes) -> Options {
 #[inline(always)]
 fn posted(outcome: Result<(), Refused>) -> Result<()> {
     outcome.map_err(|refused| failure("a post", refused))
+}
+
+#[inline(always)]
+fn handle(
+    completion: Completion,
+    each: &mut impl FnMut(Finished<Buffer>),
+    failed: &mut Option<Status>,
+) {
+    (*each)(match completion {
+        Completion::Done(Done { buffer: Some(buffer), .. }) => Finished::Sent(buffer),
+        Completion::Received(Message { buffer: Some(buffer), length, .. }) => {
+            Finished::Received(buffer, length)
+        }
+        Completion::Done(Done { tag, .. }) | Completion::Received(Message { tag, .. }) => {
+            Finished::Tagged(tag)
+        }
+        Completion::Failed(why) => return *failed = Some(why.status),
+    });
 }
 
 impl<F: Select> Interface for Safe<F> {
@@ -135,19 +153,17 @@ impl<F: Select> Interface for Safe<F> {
         mut each: impl FnMut(Finished<Buffer>),
     ) -> Result<usize> {
         let mut failed = None;
-        let mut handle = |completion| match completion {
-            Completion::Done(done) => {
-                each(done.buffer.map_or(Finished::Tagged(done.tag), Finished::Sent));
-            }
-            Completion::Received(message) => each(match message.buffer {
-                Some(buffer) => Finished::Received(buffer, message.length),
-                None => Finished::Tagged(message.tag),
-            }),
-            Completion::Failed(why) => failed = Some(why.status),
-        };
-        let count = match MOST {
-            1 => cq.poll().map(&mut handle).map_or(0, |()| 1),
-            _ => cq.drain(MOST, handle),
+        let count = if MOST > 1 {
+            cq.drain(
+                MOST,
+                #[inline(always)]
+                |completion| handle(completion, &mut each, &mut failed),
+            )
+        } else if let Some(completion) = cq.poll() {
+            handle(completion, &mut each, &mut failed);
+            1
+        } else {
+            0
         };
         failed.map_or(Ok(count), |status| Err(failure("a request", status)))
     }
