@@ -30,6 +30,8 @@ pub(super) struct Model {
     pub(super) sessions: BTreeMap<Address, pid_t>,
     /// While a control call runs, rings may be moved or freed, and none is looked into.
     pub(super) control_calls: usize,
+    /// How many forks lie between the first process and this one.
+    pub(super) forks: u32,
 }
 
 pub(super) struct Device {
@@ -82,8 +84,8 @@ pub(super) struct Cq {
     pub(super) warned: bool,
     /// Whether the fast path is between a start and an end of polling.
     pub(super) is_being_polled: bool,
-    /// Whether it is the parent process's.
-    pub(super) is_inherited: bool,
+    /// [`Model::forks`] at its creation. A child may not have its parent's rings.
+    pub(super) forks: u32,
     /// The functions of an extended CQ, before they were wrapped.
     pub(super) unwrapped: Option<Box<ibv_cq_ex>>,
 }
@@ -158,6 +160,7 @@ pub(super) fn model() -> MutexGuard<'static, Model> {
         numbers: BTreeMap::new(),
         sessions: BTreeMap::new(),
         control_calls: 0,
+        forks: 0,
     });
     MODEL.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -297,7 +300,7 @@ impl Model {
 
     /// Whether a CQ's ring may be read now.
     pub(super) fn may_inspect(&self, cq: Address) -> bool {
-        let is_ours = self.cqs.get(&cq).is_some_and(|cq| !cq.is_inherited);
+        let is_ours = self.cqs.get(&cq).is_some_and(|cq| cq.forks == self.forks);
         is_ours && self.control_calls == 0 && !self.sessions.contains_key(&cq)
     }
 }

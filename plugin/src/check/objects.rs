@@ -64,7 +64,11 @@ pub(crate) fn cq_created(
     note(|model| {
         let (context, capacity) = (context.addr(), capacity as usize);
         let name = model.name(context, "CQ", number);
-        model.cqs.insert(cq.addr(), Cq { context, name, capacity, channel, ..Default::default() });
+        let forks = model.forks;
+        model.cqs.insert(
+            cq.addr(),
+            Cq { context, name, capacity, channel, forks, ..Default::default() },
+        );
         channel.into_iter().for_each(|fd| monitor::set_channel(fd, true));
     });
 }

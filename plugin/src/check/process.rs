@@ -1,10 +1,10 @@
 //! What the checker does when the program forks or exits.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{MutexGuard, Once};
-use std::{fs, ptr};
+use std::{fs, mem, ptr};
 
 use libc::{c_int, c_void};
 
@@ -18,11 +18,15 @@ unsafe extern "C" {
     fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-thread_local! {
-    /// Both locks are held across `fork`, so that the child does not inherit one that is taken.
-    static HELD: RefCell<Option<(MutexGuard<'static, Model>, MutexGuard<'static, Reports>)>> =
-        const { RefCell::new(None) };
-}
+type Locks = (MutexGuard<'static, Model>, MutexGuard<'static, Reports>);
+
+/// Both locks are held across `fork`, so that the child does not inherit one that is taken.
+struct Held(Cell<Option<Locks>>);
+
+// SAFETY: it is filled only by a thread that holds both locks, and emptied by that same thread.
+unsafe impl Sync for Held {}
+
+static HELD: Held = Held(Cell::new(None));
 
 pub(super) fn install_handlers() {
     static INSTALLED: Once = Once::new();
@@ -41,27 +45,25 @@ extern "C" fn before_fork() {
     contain((), || {
         let model = model();
         if super::is_checking() {
-            warn_of_shared_pages(&model);
+            contain((), || warn_of_shared_pages(&model));
         }
-        HELD.set(Some((model, reports())));
+        HELD.0.set(Some((model, reports())));
     });
 }
 
 extern "C" fn in_parent() {
-    contain((), || drop(HELD.take()));
+    drop(HELD.0.take());
 }
 
+/// This must not touch the heap, which may share pages with regions that the child does not get.
 extern "C" fn in_child() {
-    contain((), || {
-        if let Some((mut model, mut reports)) = HELD.take() {
-            // The child has none of the other threads, and perhaps not the rings.
-            model.cqs.values_mut().for_each(|cq| cq.is_inherited = true);
-            model.sessions.clear();
-            model.control_calls = 0;
-            reports.forget();
-        }
-        monitor::IS_RUNNING.store(false, Ordering::Relaxed);
-    });
+    if let Some((mut model, mut reports)) = HELD.0.take() {
+        mem::forget(mem::take(&mut model.sessions));
+        model.control_calls = 0;
+        model.forks += 1;
+        reports.abandon();
+    }
+    monitor::IS_RUNNING.store(false, Ordering::Relaxed);
 }
 
 /// Fork safety withholds whole pages from the child, with whatever else is on them (C19).

@@ -1,9 +1,9 @@
 //! Prints diagnoses: each kind once, with a count of its repeats at exit.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+use std::{fmt, mem};
 
 use super::is_checking;
 
@@ -115,12 +115,12 @@ impl Reports {
         for (headline, repeats) in self.printed.values().filter(|(_, repeats)| *repeats > 0) {
             write_line(&format_args!("gilboa: {repeats} more like: {headline}"));
         }
-        self.forget();
+        self.printed.clear();
     }
 
-    pub(super) fn forget(&mut self) {
-        self.printed.clear();
-        self.held.clear();
+    /// Starts afresh, without reading or freeing what there was.
+    pub(super) fn abandon(&mut self) {
+        mem::forget((mem::take(&mut self.printed), mem::take(&mut self.held)));
     }
 }
 
