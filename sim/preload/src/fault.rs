@@ -6,7 +6,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
-use std::process;
+use std::{process, ptr};
 
 use gilboa_sim_wire::instruction::{self, Access, Source};
 use gilboa_sim_wire::{Bytes, Call, PageKind};
@@ -101,6 +101,35 @@ fn complete(page: Page, address: usize, registers: &mut Registers) {
         Access::Other { base } => return begin_step(page, address, base, registers),
     }
     registers.skip(instruction.length);
+    while COMBINED.get().is_some() && run_ahead(page, registers).is_some() {}
+}
+
+/// Carries out the next instruction if it belongs to a copy into `page`, which spares a BlueFlame
+/// line all its faults but the first.
+fn run_ahead(page: Page, registers: &mut Registers) -> Option<()> {
+    let left_in_page = PAGE - registers.instruction() % PAGE;
+    // SAFETY: the instruction before ended in this page, or else this one is about to be fetched.
+    let instruction = instruction::decode(unsafe { registers.code() }.take(left_in_page), MODE)?;
+    match instruction.access {
+        Access::Store { target, width, source } => {
+            let address = target.address(|register| registers.get(register));
+            (pages::get(address) == page).then_some(())?;
+            store(page, address, &value_of(source, width.into(), registers)[..width.into()]);
+        }
+        Access::Load { origin, width, register, swapped: false } => {
+            let address = origin.address(|register| registers.get(register));
+            (!matches!(pages::get(address), Page::Card { .. })).then_some(())?;
+            let mut value = [0; size_of::<usize>()];
+            // SAFETY: the program is about to read just this, and would crash if it could not.
+            unsafe {
+                value.as_mut_ptr().copy_from(ptr::with_exposed_provenance(address), width.into())
+            };
+            registers.set(register, usize::from_le_bytes(value));
+        }
+        _ => return None,
+    }
+    registers.skip(instruction.length);
+    Some(())
 }
 
 fn value_of(source: Source, width: usize, registers: &Registers) -> [u8; 16] {

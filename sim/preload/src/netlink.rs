@@ -126,12 +126,11 @@ unsafe fn deliver(socket: c_int, message: *mut msghdr, flags: c_int) -> Option<s
 /// # Safety
 /// `message` lists as many buffers as it says.
 unsafe fn parts_of<'a>(message: &msghdr) -> &'a [iovec] {
-    // SAFETY: the caller's promise.
     if message.msg_iovlen == 0 {
-        &[]
-    } else {
-        unsafe { slice::from_raw_parts(message.msg_iov, message.msg_iovlen) }
+        return &[];
     }
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts(message.msg_iov, message.msg_iovlen) }
 }
 
 /// [`deliver`] for the calls that take one buffer.
