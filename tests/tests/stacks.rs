@@ -31,7 +31,11 @@ fn silently(card: &str, is_stock: bool, body: impl FnOnce()) {
 
 /// Runs a program that must succeed and get no diagnosis, and returns its output.
 fn output_of(command: &mut Command) -> String {
-    let finished = finish(command).succeeded();
+    let mut finished = finish(command);
+    // At its very end, rping closes its channel under the thread that reads it, which may notice.
+    if !finished.stderr.contains("rdma_get_cm_event: ") || command.get_program() != "rping" {
+        finished = finished.succeeded();
+    }
     assert!(!finished.stderr.contains("gilboa:"), "{}: {}", finished.command, finished.stderr);
     finished.stdout
 }

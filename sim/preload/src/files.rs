@@ -14,6 +14,7 @@ use crate::{fault, signals};
 unsafe extern "C-unwind" {
     /// Declared here since cancelling the thread unwinds out of it.
     fn recv(socket: c_int, buffer: *mut c_void, length: size_t, flags: c_int) -> ssize_t;
+    fn pause() -> c_int;
 }
 
 /// Opens the file `name` of `/dev/infiniband`.
@@ -50,6 +51,14 @@ fn blocking(descriptor: c_int, call: &Call) -> ssize_t {
         match channel::attempt(call) {
             Outcome::Done(result) => return to_libc(result),
             Outcome::Wait if await_readable(descriptor) => {}
+            // Another thread has closed the file since this call began. In Linux the call would
+            // hold on to it, and wait for an event that cannot come.
+            Outcome::Wait
+                if std::io::Error::last_os_error().raw_os_error() == Some(libc::EBADF) =>
+            {
+                // SAFETY: it takes no argument.
+                return unsafe { pause() } as ssize_t;
+            }
             Outcome::Wait => return -1,
         }
     }
