@@ -383,8 +383,9 @@ void fail_requests(void)
 			       words, 8, IBV_ACCESS_LOCAL_WRITE)))
 		NEED(!ibv_dereg_mr(local) && (local = ibv_reg_mr(pd, words, 8, IBV_ACCESS_LOCAL_WRITE)));
 	EACH(i, cases) {
-		/* Peers know the region by an address that is not the process's. */
-		const uint64_t iova = 0x700000008;
+		/* Peers know the region by an address that is not the process's. Only high bits differ:
+		 * mlx4_ib merges adjacent pages by the process's address, and the card goes by the other. */
+		const uint64_t iova = (uintptr_t)(words + 1) + (1ULL << 48);
 		struct ibv_mr *remote = ibv_reg_mr_iova2(pd, words + 1, sizeof words - 8, iova, cases[i].region_rights);
 		NEED(remote);
 		struct ibv_qp *sender = small_qp(RC, NULL), *receiver = small_qp(RC, NULL);
