@@ -95,11 +95,6 @@ impl Libraries {
         Ok(Self { directory })
     }
 
-    /// The file of `library` for this process's own CPU type.
-    pub fn path(&self, library: Library) -> PathBuf {
-        self.directory.join(Architecture::NATIVE.name()).join(library.file_name())
-    }
-
     /// The variable that makes libibverbs pick the plugin. Other providers named in it stay.
     pub fn select_plugin(&self) -> Variable {
         drivers_variable([self.for_any_program("libgilboa")])
