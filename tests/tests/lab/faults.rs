@@ -73,11 +73,13 @@ fn a_planted_slowdown_has_an_exit_status_of_its_own() {
 
 #[test]
 fn a_run_that_is_stopped_or_killed_leaves_no_process() {
-    for signal in [libc::SIGINT, libc::SIGKILL] {
+    for signal in [libc::SIGTERM, libc::SIGKILL] {
         let lab = Lab::new();
         let plan =
             "providers = 'stock'\ntests = ['rc-send', 'receive-order']\nsoak = 1_000_000_000_000";
         let mut command = lab.run(plan);
+        // A simulator that is killed cannot remove its folder.
+        command.env("TMPDIR", lab.0.path());
         let mut run = command
             .args(["--sim", "tavor"])
             .stdout(Stdio::null())
@@ -91,7 +93,7 @@ fn a_run_that_is_stopped_or_killed_leaves_no_process() {
         unsafe { libc::kill(run.id() as i32, signal) };
         let status = run.wait().unwrap();
         lab.leaves_no_process();
-        if signal == libc::SIGINT {
+        if signal == libc::SIGTERM {
             assert_eq!((status.code(), &lab.runs()[0]["interrupted"]), (Some(2), &true.into()));
             assert_cell(&lab.cells()[0], "passed", "");
         }

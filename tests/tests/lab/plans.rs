@@ -72,10 +72,11 @@ fn the_quick_plan_passes_on_the_other_cards() {
     ["arbel-compat", "sinai", "connectx3-roce"].into_iter().for_each(quick_plan_passes);
 }
 
+/// perftest is left to the full plan: on a busy host it can fail to time the CPU's clock.
 #[test]
-fn what_the_quick_plan_leaves_out_passes_on_port_2() {
+fn counters_wrap_and_datagrams_pass_on_port_2_of_a_roce_card() {
     let lab = Lab::new();
-    let plan = "tests = ['counter-wrap', 'ib_write_lat', 'ib_send_bw']\nproviders = 'gilboa'\n\
+    let plan = "tests = ['counter-wrap', 'ud-send', 'ibv_ud_pingpong']\nproviders = 'gilboa'\n\
                 ports = ['mlx4_0:2', 'mlx4_1:2']";
     finish(lab.run(plan).args(["--sim", "connectx3-roce"])).succeeded();
     assert_all_ran(&lab, "connectx3-roce");
