@@ -46,6 +46,11 @@ pub fn pingpong(station: &Station, tool: &str) -> Result<()> {
 }
 
 pub fn perftest(station: &Station, tool: &str) -> Result<()> {
+    // These two send their result over TCP as a C `long`, and then misread each other.
+    let mixed = station.peers.swap(&usize::BITS)? != usize::BITS;
+    if mixed && ["ib_write_bw", "ib_read_bw"].contains(&tool) {
+        return Err(Skip(format!("{tool} itself does not work between word sizes")).into());
+    }
     let job = &station.peers.job;
     let (bytes, unit) = if tool.ends_with("_bw") {
         (BANDWIDTH_BYTES, "--report_gbits")

@@ -10,13 +10,17 @@ use crate::{Lab, assert_cell};
 
 const CONNECTX_ONLY: [&str; 2] = ["conformance/rc-windows", "conformance/xrc-clients"];
 
-/// Every cell passed, but for those that need a real card or what an mthca card lacks.
+/// Every cell passed, but for those that cannot run here.
 #[track_caller]
 fn assert_all_ran(lab: &Lab, card: &str) {
     for cell in lab.cells() {
         let test = cell["test"].as_str().unwrap();
         if CONNECTX_ONLY.contains(&test) && !card.starts_with("connectx") {
             assert_cell(&cell, "skipped", "the card has no");
+        } else if ["tools/ib_write_bw", "tools/ib_read_bw"].contains(&test)
+            && cell["server"]["bits"] != cell["client"]["bits"]
+        {
+            assert_cell(&cell, "skipped", "does not work between word sizes");
         } else if test.starts_with("probe/") {
             assert_cell(&cell, "skipped", "needs a real card");
         } else {
