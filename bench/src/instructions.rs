@@ -2,17 +2,20 @@
 
 use anyhow::Result;
 
-use crate::interface::BATCH;
 use crate::program::Trial;
 
-/// The instructions that [`BATCH`] more requests add to a stretch of `trial`.
-pub(crate) fn per_batch(trial: &mut dyn Trial) -> Result<Option<u64>> {
+/// The instructions that one more call, of `width` requests, adds to a stretch of `trial`.
+pub(crate) fn per_call(trial: &mut dyn Trial, width: usize) -> Result<Option<u64>> {
+    // The first call after a full queue does extra work, which would spoil the difference.
+    trial.prepare(width)?;
+    trial.run()?;
+    trial.settle()?;
     let mut count = |requests| {
         trial.prepare(requests)?;
         let (outcome, steps) = stepped(|| trial.run());
         outcome.and_then(|()| trial.settle()).map(|()| steps)
     };
-    let (short, long) = (count(BATCH)?, count(2 * BATCH)?);
+    let (short, long) = (count(width)?, count(2 * width)?);
     Ok(long.zip(short).map(|(long, short)| long.saturating_sub(short)))
 }
 
@@ -71,6 +74,6 @@ mod tests {
 
     #[test]
     fn a_known_loop_is_counted_exactly() {
-        assert_eq!(per_batch(&mut Loop(0)).unwrap(), Some(3 * BATCH as u64));
+        assert_eq!(per_call(&mut Loop(0), 16).unwrap(), Some(48));
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use crate::catalog::{Contender, Operation};
-use crate::interface::{BATCH, Providers};
+use crate::interface::Providers;
 use crate::operations::{self, DEPTH};
 use crate::program::Trial;
 use crate::report::{Figures, figures};
@@ -51,8 +51,7 @@ pub(crate) fn operations(plan: &Plan) -> Result<Vec<(Operation, Figures)>> {
         let rounds = entrants.iter().map(|entrant| (entrant.contender, &entrant.rounds[..]));
         let mut figures = figures(&rounds.collect::<Vec<_>>());
         for Entrant { contender, copies, .. } in &mut entrants {
-            let count = instructions::per_batch(&mut *copies[0])?;
-            let per_call = count.map(|count| count as f64 / (BATCH / operation.width()) as f64);
+            let per_call = instructions::per_call(&mut *copies[0], operation.width())?;
             figures.entry(*contender).and_modify(|figure| figure.instructions = per_call);
         }
         Ok((operation, figures))

@@ -11,7 +11,7 @@ use crate::interface::{BATCH, Finished, Interface, MESSAGE};
 
 /// A piece of work that can be timed again and again.
 pub(crate) trait Trial: Send {
-    /// Gets ready for `requests` requests or completions, a multiple of [`BATCH`].
+    /// Gets ready for `requests` requests or completions, which make whole calls.
     fn prepare(&mut self, requests: usize) -> Result<()>;
     /// The part that is measured.
     fn run(&mut self) -> Result<()>;

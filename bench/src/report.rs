@@ -19,7 +19,7 @@ pub(crate) struct Figure {
     /// How many times as fast as the stock provider it is.
     pub(crate) ratio: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) instructions: Option<f64>,
+    pub(crate) instructions: Option<u64>,
 }
 
 pub(crate) type Figures = BTreeMap<Contender, Figure>;

@@ -70,7 +70,7 @@ impl CardReport {
         for result in &self.operations {
             let (title, figures) = (result.operation.title(), &result.contenders);
             timed.push(title, times(&columns, figures));
-            let count = |contender| Some(format!("{:.0}", figures.get(contender)?.instructions?));
+            let count = |contender| Some(figures.get(contender)?.instructions?.to_string());
             if count(&Contender::Stock).is_some() {
                 counted.push(title, columns.iter().map(count));
             }
