@@ -61,7 +61,10 @@ impl<T> Cells<T> {
         let memory = Pages::new(CELL_PAGE, self.fork)?;
         // Neighbours in time get different cache lines, so that two threads' queues seldom share one.
         let offsets = (0..LINE).step_by(self.size).flat_map(|at| (at..CELL_PAGE).step_by(LINE));
-        let mut free: Vec<u16> = offsets.skip(1).map(|offset| offset as u16).collect();
+        let mut free = Vec::new();
+        let room = free.try_reserve_exact(CELL_PAGE / self.size).and(pages.try_reserve(1));
+        room.map_err(|_| io::Error::from_raw_os_error(libc::ENOMEM))?;
+        free.extend(offsets.skip(1).map(|offset| offset as u16));
         free.reverse();
         let label = label(memory.span())?;
         let page = Arc::new(CellPage { label, pages: memory, free: Mutex::new(free) });

@@ -1,8 +1,8 @@
 //! Ownership of one kernel object.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 use gilboa_uverbs_abi as abi;
 
@@ -64,6 +64,10 @@ impl Handle {
             return Ok(Events::default());
         }
         let (uverbs, id) = (&self.uverbs, self.id);
+        if self.kind == Kind::Pd {
+            // A ring's region would keep its domain busy, and the program cannot name it.
+            self.stranded().retain(|&mr_handle| uverbs.run(&abi::DeregMr { mr_handle }).is_err());
+        }
         let (asynchronous, completion) = match self.kind {
             Kind::Pd => uverbs.run(&abi::DeallocPd { pd_handle: id }).map(|()| (0, 0)),
             Kind::Xrcd => uverbs.run(&abi::CloseXrcd { xrcd_handle: id }).map(|()| (0, 0)),
@@ -86,6 +90,10 @@ impl Handle {
         Ok(Events { asynchronous, completion })
     }
 
+    fn stranded(&self) -> MutexGuard<'_, Vec<u32>> {
+        self.uverbs.stranded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Destroys the object, and says whether the card is now sure to leave its memory alone. So it is
     /// when the card has been removed.
     pub fn destroy_for_good(&self) -> bool {
@@ -96,6 +104,11 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         // What cannot be destroyed now goes when the device is closed; its pages stay pinned till then.
-        let _ = self.destroy();
+        if self.destroy().is_err() && self.kind == Kind::Mr {
+            let mut stranded = self.stranded();
+            if stranded.try_reserve(1).is_ok() {
+                stranded.push(self.id);
+            }
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 
@@ -23,6 +24,8 @@ pub struct Uverbs {
     /// `write` refuses a caller whose credentials have changed since `open`, so the ioctl that wraps
     /// the same commands is used wherever the kernel has it.
     has_ioctl: AtomicBool,
+    /// Regions that the kernel would not release when they were dropped.
+    pub(super) stranded: Mutex<Vec<u32>>,
     _owned: Option<OwnedFd>,
 }
 
@@ -42,7 +45,8 @@ impl Uverbs {
             Family::ConnectX => ioctl::driver_id::MLX4,
             _ => ioctl::driver_id::MTHCA,
         };
-        Self { fd: fd.into(), driver_id, has_ioctl: true.into(), _owned: owned }
+        let (has_ioctl, stranded) = (true.into(), Mutex::default());
+        Self { fd: fd.into(), driver_id, has_ioctl, stranded, _owned: owned }
     }
 
     pub(super) fn fd(&self) -> Result<BorrowedFd<'_>> {
