@@ -17,8 +17,12 @@ libfuzzer_sys::fuzz_target!(|code: &[u8]| {
             Access::Store { target, width, source } => {
                 target.address(exists);
                 match source {
-                    Source::Vector(register, start) => assert!(register < registers && start + width <= 16),
-                    Source::Register(register) | Source::Swapped(register) | Source::HighByte(register) => {
+                    Source::Vector(register, start) => {
+                        assert!(register < registers && start + width <= 16)
+                    }
+                    Source::Register(register)
+                    | Source::Swapped(register)
+                    | Source::HighByte(register) => {
                         assert!(register < registers && width <= word);
                     }
                     Source::Immediate(_) => assert!(width <= word),

@@ -208,7 +208,9 @@ impl Kernel {
 
     /// Whether no file, queue, region or pinned page is left.
     pub fn is_empty(&self) -> bool {
-        let is_unused = |device: &Device| device.holders.is_empty() && device.qps.is_empty() && device.regions.is_empty();
+        let is_unused = |device: &Device| {
+            device.holders.is_empty() && device.qps.is_empty() && device.regions.is_empty()
+        };
         self.sockets.is_empty() && self.pinned.is_empty() && self.devices.iter().all(is_unused)
     }
 

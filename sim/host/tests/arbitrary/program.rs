@@ -25,7 +25,12 @@ const FAULT: Errno = Errno(14);
 struct Memory(Arc<Mutex<Vec<u8>>>);
 
 impl Memory {
-    fn at(&self, address: u64, length: usize, work: impl FnOnce(&mut [u8])) -> Result<(), Unreachable> {
+    fn at(
+        &self,
+        address: u64,
+        length: usize,
+        work: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Unreachable> {
         let mut memory = self.0.lock().unwrap();
         let range = memory.get_mut(address as usize..).and_then(|rest| rest.get_mut(..length));
         range.map(work).ok_or(Unreachable::Unmapped)
@@ -34,11 +39,15 @@ impl Memory {
 
 impl Host for Memory {
     fn read(&mut self, _: Space, parts: &mut [(u64, &mut [u8])]) -> Result<(), Unreachable> {
-        parts.iter_mut().try_for_each(|(address, to)| self.at(*address, to.len(), |from| to.copy_from_slice(from)))
+        parts.iter_mut().try_for_each(|(address, to)| {
+            self.at(*address, to.len(), |from| to.copy_from_slice(from))
+        })
     }
 
     fn write(&mut self, _: Space, parts: &[(u64, &[u8])]) -> Result<(), Unreachable> {
-        parts.iter().try_for_each(|(address, from)| self.at(*address, from.len(), |to| to.copy_from_slice(from)))
+        parts.iter().try_for_each(|(address, from)| {
+            self.at(*address, from.len(), |to| to.copy_from_slice(from))
+        })
     }
 
     fn now(&self) -> Duration {
@@ -69,14 +78,20 @@ impl Caller for Program {
         self.write(address, data)
     }
 
-    fn ask(&mut self, request: Answer, attached: Option<BorrowedFd<'_>>) -> Result<(u64, u64), Errno> {
+    fn ask(
+        &mut self,
+        request: Answer,
+        attached: Option<BorrowedFd<'_>>,
+    ) -> Result<(u64, u64), Errno> {
         match (request, attached) {
             (Answer::Install { .. }, Some(descriptor)) if self.files.len() < 16 => {
                 let file = File::from(descriptor.try_clone_to_owned().unwrap());
                 self.files.push((file.metadata().unwrap().ino(), file));
                 Ok((self.files.len() as u64 - 1, 0))
             }
-            (Answer::Identify { descriptor }, _) => Ok((self.files.get(descriptor as usize).ok_or(FAULT)?.0, 0)),
+            (Answer::Identify { descriptor }, _) => {
+                Ok((self.files.get(descriptor as usize).ok_or(FAULT)?.0, 0))
+            }
             (Answer::Pin { address, length, .. }, _) if address + length <= MEMORY => Ok((0, 0)),
             _ => Err(FAULT),
         }
@@ -109,7 +124,15 @@ impl Input<'_> {
 
 impl Program {
     /// Puts an `INVOKE_WRITE` into memory. The common part is padded with zeros, which it may be.
-    fn invoke(&mut self, file: u64, driver_id: u32, code: u32, core: &[u32], driver: &[u32], room: u16) -> Call {
+    fn invoke(
+        &mut self,
+        file: u64,
+        driver_id: u32,
+        code: u32,
+        core: &[u32],
+        driver: &[u32],
+        room: u16,
+    ) -> Call {
         let attribute = |attr_id, len, data| Attr { attr_id, len, data, ..Attr::default() };
         let attributes = [
             attribute(invoke_write::WRITE_CMD, 8, code.into()),
@@ -119,7 +142,12 @@ impl Program {
             attribute(uhw::OUT, room, REPLY + 512),
         ];
         let length = (size_of::<IoctlHdr>() + size_of_val(&attributes)) as u16;
-        let header = IoctlHdr { length, num_attrs: attributes.len() as u16, driver_id, ..IoctlHdr::default() };
+        let header = IoctlHdr {
+            length,
+            num_attrs: attributes.len() as u16,
+            driver_id,
+            ..IoctlHdr::default()
+        };
         self.write(HEADER, &[header.as_bytes(), attributes.as_bytes()].concat()).unwrap();
         self.write(CORE, &[core.as_bytes(), &[0; 256]].concat()).unwrap();
         self.write(DRIVER, &[driver.as_bytes(), &[0; 64]].concat()).unwrap();
@@ -129,8 +157,16 @@ impl Program {
     fn next_call(&mut self, input: &mut Input<'_>, driver_id: u32) -> Call {
         let (choice, file) = (input.byte(), self.files[0].0);
         if choice < 200 {
-            let code = u32::from(input.byte() % 58) | if choice < 60 { CMD_FLAG_EXTENDED } else { 0 };
-            return self.invoke(file, driver_id, code, &input.words(40), &input.words(16), u16::from(choice % 4) * 32);
+            let code =
+                u32::from(input.byte() % 58) | if choice < 60 { CMD_FLAG_EXTENDED } else { 0 };
+            return self.invoke(
+                file,
+                driver_id,
+                code,
+                &input.words(40),
+                &input.words(16),
+                u16::from(choice % 4) * 32,
+            );
         }
         let raw = input.words(40);
         self.write(CORE, raw.as_bytes()).unwrap();
@@ -140,9 +176,25 @@ impl Program {
             0 => Call::Write { file, address: CORE, length, user: 0 },
             1 => Call::Ioctl { file, request: RDMA_VERBS_IOCTL.into(), argument: CORE },
             2 => Call::Map { file, offset: first, length: PAGE, protection: second },
-            3 => Call::Read { file: self.files[first as usize % self.files.len()].0, address: second, length },
-            4 => Call::Doorbell { file, page: first, offset: second, code: 0, bytes: Bytes::new(raw.as_bytes()) },
-            _ => Call::Netlink { protocol: first % 2 * 20, port: 0, request: CORE, length, reply: REPLY },
+            3 => Call::Read {
+                file: self.files[first as usize % self.files.len()].0,
+                address: second,
+                length,
+            },
+            4 => Call::Doorbell {
+                file,
+                page: first,
+                offset: second,
+                code: 0,
+                bytes: Bytes::new(raw.as_bytes()),
+            },
+            _ => Call::Netlink {
+                protocol: first % 2 * 20,
+                port: 0,
+                request: CORE,
+                length,
+                reply: REPLY,
+            },
         }
     }
 }
@@ -151,17 +203,20 @@ impl Program {
 pub fn run(input: &[u8]) -> usize {
     let mut input = Input(input);
     let model = Model::ALL[usize::from(input.byte()) % Model::ALL.len()];
-    let driver_id = if model.name().starts_with("connectx") { driver_id::MLX4 } else { driver_id::MTHCA };
+    let driver_id =
+        if model.name().starts_with("connectx") { driver_id::MLX4 } else { driver_id::MTHCA };
     let memory = Memory(Arc::new(Mutex::new(vec![0; MEMORY as usize])));
     // Passive, so that the rules broken here are not printed.
-    let mut kernel = Kernel::new(Options { passive: true, ..Options::new(Config::new(model)) }, memory.clone());
+    let mut kernel =
+        Kernel::new(Options { passive: true, ..Options::new(Config::new(model)) }, memory.clone());
     let mut program = Program { memory, files: Vec::new() };
     let mut succeeds = |call, program: &mut Program| matches!(kernel.serve(call, program), Answer::Done { result } if result as i64 >= 0);
 
     assert!(succeeds(Call::Open { user: 0, probe: 0, name: Bytes::new(b"uverbs0") }, &mut program));
     let file = program.files[0].0;
     // A context with a PD, a region and a CQ as handles 0 to 2, which deeper commands need.
-    let (ring, record, key) = (PAGE as u32, 2 * PAGE as u32, std::mem::offset_of!(RegMrResp, lkey) as u64);
+    let (ring, record, key) =
+        (PAGE as u32, 2 * PAGE as u32, std::mem::offset_of!(RegMrResp, lkey) as u64);
     let mut lkey = 0u32;
     for (code, core) in [
         (opcode::GET_CONTEXT, &[][..]),
@@ -170,8 +225,15 @@ pub fn run(input: &[u8]) -> usize {
         (opcode::CREATE_CQ, &[0, 0, 0, 0, 7, 0, u32::MAX]),
     ] {
         program.read(REPLY + key, lkey.as_mut_bytes()).unwrap();
-        let driver = if driver_id == driver_id::MLX4 { [ring, 0, record, 0, 0] } else { [lkey, 0, record, 0, record] };
-        assert!(succeeds(program.invoke(file, driver_id, code, core, &driver, 64), &mut program), "{model}: {code}");
+        let driver = if driver_id == driver_id::MLX4 {
+            [ring, 0, record, 0, 0]
+        } else {
+            [lkey, 0, record, 0, record]
+        };
+        assert!(
+            succeeds(program.invoke(file, driver_id, code, core, &driver, 64), &mut program),
+            "{model}: {code}"
+        );
     }
     let mut successes = 0;
     while !input.0.is_empty() {
