@@ -23,10 +23,9 @@ fn cap(own_bytes: u64) {
         for (resource, value) in [(libc::RLIMIT_DATA, bytes), (libc::RLIMIT_CPU, CPU_SECONDS)] {
             let limit = libc::rlimit64 { rlim_cur: value, rlim_max: value };
             // SAFETY: the new limit is live, and the old one is not asked for.
-            assert_eq!(
-                unsafe { libc::prlimit64(process as i32, resource, &limit, std::ptr::null_mut()) },
-                0
-            );
+            let result =
+                unsafe { libc::prlimit64(process as i32, resource, &limit, std::ptr::null_mut()) };
+            assert_eq!(result, 0);
         }
     }
 }
