@@ -26,6 +26,11 @@ pub(super) struct Netlink {
     sequence: u32,
 }
 
+/// Makes room without aborting the program if there is none.
+fn reserve<T>(list: &mut Vec<T>, more: usize) -> io::Result<()> {
+    list.try_reserve(more).map_err(|_| io::Error::from_raw_os_error(libc::ENOMEM))
+}
+
 impl Netlink {
     pub(super) fn open() -> io::Result<Self> {
         let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC;
@@ -83,7 +88,9 @@ impl Netlink {
         })?;
 
         let mut answers = Vec::new();
-        let mut buffer = vec![0; LARGEST_DATAGRAM];
+        let mut buffer = Vec::new();
+        reserve(&mut buffer, LARGEST_DATAGRAM)?;
+        buffer.resize(LARGEST_DATAGRAM, 0);
         loop {
             // SAFETY: as above.
             let receive = |socket, message: &mut _| unsafe { libc::recvmsg(socket, message, 0) };
@@ -97,7 +104,12 @@ impl Netlink {
                         let code = field(payload, 0).map_or(-libc::EPROTO, i32::from_ne_bytes);
                         return Err(errno(code.wrapping_neg()));
                     }
-                    _ => answers.push(payload.to_vec()),
+                    _ => {
+                        let mut answer = Vec::new();
+                        reserve(&mut answer, payload.len()).and(reserve(&mut answers, 1))?;
+                        answer.extend(payload);
+                        answers.push(answer);
+                    }
                 }
                 if flags == 0 {
                     return Ok(answers);
