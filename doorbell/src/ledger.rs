@@ -38,8 +38,17 @@ impl Ledger {
         let mut ids = Vec::new();
         ids.try_reserve_exact(slots as usize)?;
         ids.resize_with(slots as usize, || AtomicU64::new(0));
+        Ok(Self::of(ids, release))
+    }
+
+    /// A ledger of no slots.
+    pub fn empty() -> Self {
+        Self::of(Vec::new(), None)
+    }
+
+    fn of(ids: Vec<AtomicU64>, release: Option<Release>) -> Self {
         let shared = Arc::new(Shared { retired: AtomicU32::new(0), ids: ids.into(), release });
-        Ok(Self { ids: &raw const *shared.ids, shared })
+        Self { ids: &raw const *shared.ids, shared }
     }
 
     #[inline(always)]
@@ -60,6 +69,14 @@ impl Ledger {
         if let Some(entry) = self.ids().get(slot as usize) {
             entry.store(id, Relaxed);
         }
+    }
+
+    /// # Safety
+    /// There is such a slot.
+    #[inline(always)]
+    pub(crate) unsafe fn place(&self, slot: u32) -> *const AtomicU64 {
+        // SAFETY: the caller's promise.
+        unsafe { self.ids.cast::<AtomicU64>().add(slot as usize) }
     }
 
     /// Poller: the request in a slot that the card named; `None` if there is no such slot.

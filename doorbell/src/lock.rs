@@ -26,6 +26,9 @@ pub struct BiasedLock<T> {
     bias: AtomicUsize,
     inside: [AtomicU8; SEATS],
     locked: AtomicU8,
+    /// The user has promised that no lock is needed. `unheeded` is then the flag that guards clear.
+    waived: bool,
+    unheeded: AtomicU8,
     value: UnsafeCell<T>,
 }
 
@@ -57,6 +60,7 @@ pub struct Visit<'a, T> {
 
 /// A lock that stays held between two calls of a C interface.
 #[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
 pub struct Held(*const AtomicU8);
 
 // SAFETY: it is only an address; using it is unsafe.
@@ -70,22 +74,40 @@ impl<T> BiasedLock<T> {
             bias: AtomicUsize::new(NOBODY),
             inside: Default::default(),
             locked: AtomicU8::new(0),
+            waived: false,
+            unheeded: AtomicU8::new(0),
             value: UnsafeCell::new(value),
         }
+    }
+
+    /// Like [`Self::new`], but with `waived` there is no locking at all, except among visits.
+    ///
+    /// # Safety
+    /// With `waived`, no two guards ever exist at once.
+    pub unsafe fn unless(waived: bool, value: T) -> Self {
+        Self { waived, ..Self::new(value) }
     }
 
     /// Takes the lock. A thread that holds it already waits for ever.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        self.lock_if_biased().unwrap_or_else(|| self.guard(self.contend()))
+        self.try_seat(true).unwrap_or_else(|| self.guard(self.contend()))
     }
 
     /// Takes the lock if this thread has the bias. It makes no call.
+    ///
+    /// # Safety
+    /// This thread does not hold it already.
     #[inline(always)]
-    pub fn lock_if_biased(&self) -> Option<Guard<'_, T>> {
+    pub unsafe fn lock_if_biased(&self) -> Option<Guard<'_, T>> {
+        self.try_seat(false)
+    }
+
+    #[inline(always)]
+    fn try_seat(&self, may_be_held: bool) -> Option<Guard<'_, T>> {
         let bias = self.bias.load(Relaxed);
         if let Some(flag) = self.inside.get(bias ^ sync::thread_identity())
-            && flag.load(Relaxed) == 0
+            && !(may_be_held && flag.load(Relaxed) != 0)
         {
             flag.store(1, Relaxed);
             sync::light_fence();
@@ -95,7 +117,7 @@ impl<T> BiasedLock<T> {
             flag.store(0, Release);
         }
         std::hint::cold_path();
-        None
+        self.waived.then(|| self.guard(&self.unheeded))
     }
 
     /// Takes the lock for a control call, which neither earns the bias nor takes it away for good.
@@ -105,7 +127,7 @@ impl<T> BiasedLock<T> {
         Visit { guard: self.guard(&self.locked), bias: &self.bias, found }
     }
 
-    /// The value, for a caller that holds the lock or knows that no other thread uses it.
+    /// The value, for a caller that has [kept the lock held](Guard::hold).
     #[inline(always)]
     pub fn unguarded(&self) -> *mut T {
         self.value.get()

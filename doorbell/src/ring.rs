@@ -3,7 +3,6 @@
 use std::hint::assert_unchecked;
 use std::sync::Arc;
 
-use crate::span::out_of_bounds;
 use crate::{Pages, Span};
 
 /// A ring whose slots have at least `LEAST` bytes, so that accesses below that need no check.
@@ -11,6 +10,7 @@ use crate::{Pages, Span};
 pub struct Ring<const LEAST: usize> {
     start: *mut u8,
     slots: u32,
+    last: u32,
     stride: u32,
     _pages: Arc<Pages>,
 }
@@ -21,15 +21,16 @@ unsafe impl<const LEAST: usize> Send for Ring<LEAST> {}
 unsafe impl<const LEAST: usize> Sync for Ring<LEAST> {}
 
 impl<const LEAST: usize> Ring<LEAST> {
-    /// A ring of `slots` from `offset` on. One with no slots gives out none.
+    /// A ring of `slots` from `offset` on. One with no slots has the pages' start for its slot 0.
     ///
     /// # Panics
     /// If it does not fit `pages`, or the stride is below `LEAST` or no multiple of 8.
     pub fn new(pages: &Arc<Pages>, offset: u32, slots: u32, stride: u32) -> Self {
         assert!(stride as usize >= LEAST && stride.is_multiple_of(8));
-        let bytes = slots.checked_mul(stride).expect("a ring of less than 4 GiB");
-        let start = pages.span().part(offset as usize, bytes as usize).start();
-        Self { start, slots, stride, _pages: pages.clone() }
+        let bytes = slots.max(1).checked_mul(stride).expect("a ring of less than 4 GiB");
+        let start =
+            pages.span().part(if slots == 0 { 0 } else { offset as usize }, bytes as usize).start();
+        Self { start, slots, last: slots.max(1) - 1, stride, _pages: pages.clone() }
     }
 
     /// The number of slots.
@@ -44,16 +45,25 @@ impl<const LEAST: usize> Ring<LEAST> {
         self.stride
     }
 
-    /// One slot.
-    ///
-    /// # Panics
-    /// If there is none of that index.
+    /// One slot. An index past the end gives the last, so the one before 0 is simply -1 (T6).
     #[inline(always)]
     pub fn slot(&self, index: u32) -> Span<'_> {
-        if index >= self.slots {
-            out_of_bounds();
-        }
-        // SAFETY: `new` checked that every slot lies in the pages, and the stride.
+        // SAFETY: the index is at most `last`.
+        unsafe { self.slot_unchecked(index.min(self.last)) }
+    }
+
+    /// The slot that `counter` comes to, in a ring whose depth is a power of two.
+    #[inline(always)]
+    pub fn wrapped(&self, counter: u32) -> Span<'_> {
+        // SAFETY: the index is at most `last`, whatever the depth.
+        unsafe { self.slot_unchecked(counter & self.last) }
+    }
+
+    /// # Safety
+    /// `index` is at most `last`.
+    #[inline(always)]
+    pub(crate) unsafe fn slot_unchecked(&self, index: u32) -> Span<'_> {
+        // SAFETY: `new` checked the stride, and that all slots up to `last` lie in the pages.
         unsafe {
             assert_unchecked(self.stride as usize >= LEAST);
             Span::new(
@@ -78,12 +88,9 @@ unsafe impl<const BYTES: usize> Send for Cursor<BYTES> {}
 
 impl<const BYTES: usize> Cursor<BYTES> {
     /// Starts at the slot `index`.
-    ///
-    /// # Panics
-    /// If there is none.
     pub fn new(ring: Ring<BYTES>, index: u32) -> Self {
         let here = Self::tail(&ring, index).start();
-        let end = Self::tail(&ring, ring.slots - 1).start().wrapping_add(ring.stride as usize);
+        let end = Self::tail(&ring, ring.last).start().wrapping_add(ring.stride as usize);
         Self { here, end, ring }
     }
 

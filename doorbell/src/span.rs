@@ -46,6 +46,12 @@ impl Span<'_> {
         Self { start: self.range(offset, length, 8), length, ..self }
     }
 
+    /// Like [`Self::part`], but `None` if they leave the span.
+    #[inline(always)]
+    pub fn get(self, offset: usize, length: usize) -> Option<Self> {
+        (offset.checked_add(length)? <= self.length).then(|| self.part(offset, length))
+    }
+
     #[inline(always)]
     fn range(self, offset: usize, length: usize, alignment: usize) -> *mut u8 {
         match offset.checked_add(length) {

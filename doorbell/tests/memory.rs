@@ -61,22 +61,22 @@ fn bump(count: &mut [u64; 2]) {
 fn a_bias_goes_to_the_first_user_survives_a_visit_and_is_earned_again_after_a_handover() {
     prepare_biased_locks();
     let lock = BiasedLock::new([0; 2]);
+    // SAFETY: no guard is held where this is called.
+    let has_bias = || unsafe { lock.lock_if_biased() }.is_some();
     drop(lock.visit());
-    assert!(lock.lock_if_biased().is_none(), "a visit earns no bias");
+    assert!(!has_bias(), "a visit earns no bias");
     bump(&mut lock.lock());
     thread::scope(|scope| scope.spawn(|| bump(&mut lock.visit())).join().unwrap());
-    let guard = lock.lock_if_biased().expect("the first user has the bias");
-    assert!(lock.lock_if_biased().is_none(), "it is not re-entrant");
-    drop(guard);
+    assert!(has_bias(), "the first user has the bias");
     thread::scope(|scope| {
         scope.spawn(|| {
             bump(&mut lock.lock());
-            assert!(lock.lock_if_biased().is_none());
+            assert!(!has_bias());
             (0..5000).for_each(|_| bump(&mut lock.lock()));
-            assert!(lock.lock_if_biased().is_some());
+            assert!(has_bias());
         });
     });
-    assert!(lock.lock_if_biased().is_none());
+    assert!(!has_bias());
 }
 
 #[test]

@@ -5,12 +5,10 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 use std::{fmt, slice};
 
+use gilboa_wqe::cqe::GRH_BYTES;
 use gilboa_wqe::segment::{Segment, Sge};
 
 use crate::pool::Store;
-
-/// The room that a received datagram has in front, for a GRH.
-pub(crate) const GRH: u32 = 40;
 
 /// What is known of a buffer. It lies in its pool, where the card cannot reach.
 #[derive(Debug)]
@@ -91,9 +89,9 @@ impl Buffer {
     }
 
     /// The GRH of a received datagram.
-    pub(crate) fn grh(&self) -> Option<&[u8; GRH as usize]> {
+    pub(crate) fn grh(&self) -> Option<&[u8; GRH_BYTES as usize]> {
         // SAFETY: the bytes before the contents belong to the buffer too.
-        (self.header().start == GRH).then(|| unsafe { &*self.header().memory.cast() })
+        (self.header().start == GRH_BYTES).then(|| unsafe { &*self.header().memory.cast() })
     }
 
     /// The contents, as a gather entry.

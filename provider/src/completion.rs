@@ -4,8 +4,8 @@ use std::fmt;
 
 use gilboa_wqe::cqe::{Meaning, Work};
 
-use crate::buffer::{GRH, id};
-use crate::driver::ring::Completed;
+use crate::buffer::id;
+use crate::driver::ring::{Completed, Outcome};
 use crate::{Buffer, Error, Source};
 
 /// A finished request. Its fields are read straight from the ring, and only those that are used.
@@ -100,6 +100,7 @@ pub enum Status {
 }
 
 impl Status {
+    #[inline(always)]
     fn of(status: u32) -> Self {
         match status {
             1 => Self::LocalLength,
@@ -169,35 +170,37 @@ impl Completion {
     /// The id is one of this interface's, and has been taken out of its ledger.
     #[inline(always)]
     pub(crate) unsafe fn of(completed: Completed<'_>) -> Option<Self> {
-        let Completed { id, cqe, is_send, is_error, traits, .. } = completed;
-        let qp_number = cqe.qp_number();
+        let Completed { id, qp_number, outcome, cqe } = completed;
         // SAFETY: the caller's promise.
         let (tag, mut buffer) = unsafe { id::redeem(id) };
-        let tag = if is_send || buffer.is_none() { tag } else { 0 };
-        if is_error {
-            std::hint::cold_path();
-            let (status, vendor_syndrome) = (Status::of(cqe.status()), cqe.vendor_syndrome());
-            let is_receive = !is_send;
-            return Some(Self::Failed(Failure {
-                status,
-                vendor_syndrome,
-                is_receive,
-                qp_number,
-                tag,
-                buffer,
-            }));
-        }
-        if is_send {
-            return (id != id::SILENT).then_some(Self::Done(Done { qp_number, tag, buffer }));
-        }
+        let receive_tag = if buffer.is_none() { tag } else { 0 };
+        let traits = match outcome {
+            Outcome::Received(traits) => traits,
+            Outcome::Sent => {
+                return (id != id::SILENT).then_some(Self::Done(Done { qp_number, tag, buffer }));
+            }
+            Outcome::Failed { is_send } => {
+                let (status, vendor_syndrome) = (Status::of(cqe.status()), cqe.vendor_syndrome());
+                let (tag, is_receive) = (if is_send { tag } else { receive_tag }, !is_send);
+                return Some(Self::Failed(Failure {
+                    status,
+                    vendor_syndrome,
+                    is_receive,
+                    qp_number,
+                    tag,
+                    buffer,
+                }));
+            }
+        };
+
         let (Meaning { work, flags }, count) = (cqe.received(), cqe.byte_count());
-        let (written, skip) = (work == Work::ReceiveWrite, u32::from(traits.datagram) * GRH);
+        let (written, skip) = (work == Work::ReceiveWrite, traits.header_bytes());
         if let Some(buffer) = &mut buffer {
             buffer.filled(skip, if written { 0 } else { count });
         }
         Some(Self::Received(Message {
             qp_number,
-            tag,
+            tag: receive_tag,
             buffer,
             length: count.saturating_sub(skip),
             immediate: (flags == Meaning::IMMEDIATE).then_some(cqe.immediate()),

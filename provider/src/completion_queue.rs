@@ -176,10 +176,12 @@ impl<F: Select> CompletionQueue<F> {
     fn take(&mut self, family: Family) -> Option<Completion> {
         loop {
             // SAFETY: only this interface's queues are attached here, and `Owned` takes each id out.
-            match self
-                .ring
-                .next(family, Ids::Owned, |completed| unsafe { Completion::of(completed) })
-            {
+            match self.ring.next(
+                family,
+                Ids::Owned,
+                #[inline(always)]
+                |completed| unsafe { Completion::of(completed) },
+            ) {
                 Polled::Empty => return None,
                 Polled::Done(None) => {}
                 Polled::Done(completion) => return completion,

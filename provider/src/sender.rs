@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use crate::buffer::id;
-use crate::driver::ring::{Draft, Flags, Place, Run, SendQueue};
+use crate::driver::ring::{Draft, Flags, Run, SendQueue};
 use crate::family::{Any, Select, known};
 use crate::queue_pair::Pair;
 use crate::request::Payload;
@@ -19,7 +19,7 @@ use crate::{Refused, Request};
 #[derive(Debug)]
 pub struct Sender<T, F = Any> {
     queue: SendQueue,
-    /// A request is signalled if its counter has all of these bits, which is twice in a full queue.
+    /// A request is signalled if its slot's index has all of these bits, which is twice in a full queue.
     rhythm: u32,
     pub(crate) pair: Arc<Pair>,
     types: PhantomData<(T, F)>,
@@ -48,8 +48,7 @@ impl<T: Transport, F: Select> Sender<T, F> {
         self.pair.qp.number
     }
 
-    /// How many more requests it takes before the completion queue has to be polled. Within a batch
-    /// it is one fewer than this.
+    /// How many more requests it takes before the completion queue has to be polled.
     #[inline]
     pub fn room(&self) -> u32 {
         self.pair.qp.capacity.sends.saturating_sub(self.queue.outstanding())
@@ -66,7 +65,7 @@ impl<T: Transport, F: Select> Sender<T, F> {
     where
         T: Supports<O> + Direct,
     {
-        self.post_with(request, |_, _| ())
+        self.post_with(request, |_| ())
     }
 
     /// Like [`Self::post`], for a transport whose requests name a destination.
@@ -79,7 +78,7 @@ impl<T: Transport, F: Select> Sender<T, F> {
     where
         T: Supports<O> + Addressed,
     {
-        self.post_with(request, |queue, draft| T::address(queue, draft, to))
+        self.post_with(request, |draft| T::address(draft, to))
     }
 
     /// Posts all that `fill` pushes, and rings once when it returns or unwinds. As a rule only the
@@ -98,46 +97,46 @@ impl<T: Transport, F: Select> Sender<T, F> {
     fn post_with<O>(
         &mut self,
         request: Request<O, impl Payload>,
-        address: impl FnOnce(&SendQueue, &mut Draft),
+        address: impl FnOnce(&mut Draft),
     ) -> Result<(), Refused> {
         let family = self.family();
-        let draft = self.draft(self.queue.head(family), request, true, address)?;
+        let (draft, _) = self.draft(request, true, address)?;
         self.queue.post(family, draft);
         Ok(())
     }
 
-    /// Builds a request, whose id then owns its payload. If it is `alone`, it cannot count on a later
+    /// Builds a request, and returns it with the id that now owns its payload. If it is `alone`, it cannot count on a later
     /// one's completion.
     #[inline(always)]
     fn draft<O, P: Payload>(
         &mut self,
-        place: Place,
         request: Request<O, P>,
         alone: bool,
-        address: impl FnOnce(&SendQueue, &mut Draft),
-    ) -> Result<Draft, Refused> {
+        address: impl FnOnce(&mut Draft),
+    ) -> Result<(Draft, u64), Refused> {
         let Request { operation, mut payload, flags, tag, remote_room, .. } = request;
         let (family, length, id) = (self.family(), payload.length(), payload.id(tag));
         if length > remote_room {
             std::hint::cold_path();
             return Err(Refused::outside(length, remote_room, payload.into_buffer()));
         }
-        let signalled = alone && id != id::SILENT || place.counter & self.rhythm == self.rhythm;
+        let signalled = alone && id != id::SILENT;
         let flags = Flags(flags | (u32::from(signalled) * Flags::SIGNALLED));
-        let built = self.queue.begin((family, T::FORMAT), place, id, operation, flags).and_then(
-            #[inline(always)]
-            |mut draft| {
-                address(&self.queue, &mut draft);
-                payload.write(&self.queue, family, &mut draft).map(|()| draft)
-            },
-        );
-        match built {
-            Ok(draft) => {
-                id::give_up(payload);
-                Ok(draft)
-            }
-            Err(refusal) => Err(Refused::by_queue(refusal, payload.into_buffer())),
+        // SAFETY: a draft is published before the borrow of this sender ends.
+        let mut draft = match unsafe { self.queue.begin((family, T::FORMAT), operation, flags) } {
+            Ok(draft) => draft,
+            Err(refusal) => return Err(Refused::by_queue(refusal, payload.into_buffer())),
+        };
+        address(&mut draft);
+        if let Err(refusal) = payload.write(&self.queue, family, &mut draft) {
+            return Err(Refused::by_queue(refusal, payload.into_buffer()));
         }
+        if !signalled && !draft.index() & self.rhythm == 0 {
+            draft.signal(family);
+        }
+        self.queue.accept(&draft, id);
+        id::give_up(payload);
+        Ok((draft, id))
     }
 }
 
@@ -148,7 +147,7 @@ impl<T: Transport, F: Select> Batch<'_, T, F> {
     where
         T: Supports<O> + Direct,
     {
-        self.push_with(request, |_, _| ())
+        self.push_with(request, |_| ())
     }
 
     /// Like [`Self::push`], for a transport whose requests name a destination.
@@ -161,20 +160,19 @@ impl<T: Transport, F: Select> Batch<'_, T, F> {
     where
         T: Supports<O> + Addressed,
     {
-        self.push_with(request, |queue, draft| T::address(queue, draft, to))
+        self.push_with(request, |draft| T::address(draft, to))
     }
 
     #[inline(always)]
     fn push_with<O>(
         &mut self,
         request: Request<O, impl Payload>,
-        address: impl FnOnce(&SendQueue, &mut Draft),
+        address: impl FnOnce(&mut Draft),
     ) -> Result<(), Refused> {
-        let (family, queue) = (self.sender.family(), &self.sender.queue);
-        let place =
-            self.latest.as_ref().map_or(queue.head(family), |draft| queue.after(family, draft));
-        let draft = self.sender.draft(place, request, false, address)?;
-        self.owed |= draft.id;
+        let family = self.sender.family();
+        let (draft, id) = self.sender.draft(request, false, address)?;
+        self.owed |= id;
+
         if let Some(previous) = self.latest.replace(draft) {
             let queue = &mut self.sender.queue;
             match &mut self.run {

@@ -2,7 +2,7 @@
 
 use gilboa_wqe::Transport as Format;
 
-use crate::driver::ring::{Draft, SendQueue};
+use crate::driver::ring::Draft;
 use crate::request::{AtomicOp, ReadOp, SendOp, WindowOp, WriteOp};
 use crate::sealed::Sealed;
 use crate::{Destination, SrqNumber, XrcTarget};
@@ -58,7 +58,7 @@ pub trait Addressed: Transport {
     type To;
 
     #[doc(hidden)]
-    fn address(queue: &SendQueue, draft: &mut Draft, to: &Self::To);
+    fn address(draft: &mut Draft, to: &Self::To);
 }
 
 /// A transport that has the kind of operation `O`.
@@ -131,8 +131,8 @@ impl Addressed for Ud {
     type To = Destination;
 
     #[inline(always)]
-    fn address(queue: &SendQueue, draft: &mut Draft, to: &Destination) {
-        queue.address(draft, &to.vector, to.qp_number, to.qkey);
+    fn address(draft: &mut Draft, to: &Destination) {
+        draft.address(&to.vector, to.qp_number, to.qkey);
     }
 }
 
@@ -140,7 +140,7 @@ impl Addressed for Xrc {
     type To = SrqNumber;
 
     #[inline(always)]
-    fn address(_: &SendQueue, draft: &mut Draft, to: &SrqNumber) {
+    fn address(draft: &mut Draft, to: &SrqNumber) {
         draft.set_remote_srq(to.0);
     }
 }

@@ -109,11 +109,11 @@ fn exercise(card: Card) -> gilboa::Result<()> {
     let _ = qp.modify(&context, &ModifyQp { attr_mask: !0, port_num: 1, ..Default::default() });
     halves.send.open();
     for inline in [true, false] {
-        let place = halves.send.head(family);
-        let mut draft = halves
-            .send
-            .begin((family, Transport::Rc), place, 0, Operation::Send, Flags(0))
-            .unwrap();
+        // SAFETY: the draft is posted below.
+        let mut draft =
+            unsafe { halves.send.begin((family, Transport::Rc), Operation::Send, Flags(0)) }
+                .unwrap();
+
         match inline {
             true => {
                 halves.send.inline(family, &mut draft, &[0; 128][..qp.capacity.inline as usize])
@@ -123,6 +123,7 @@ fn exercise(card: Card) -> gilboa::Result<()> {
             }
         }
         .unwrap();
+        halves.send.accept(&draft, 0);
         halves.send.post(family, draft);
     }
     halves.receive.unwrap().post(family, 0, &list[..qp.capacity.receive_entries as usize]).unwrap();

@@ -22,6 +22,8 @@ pub const OWNER_OFFSET: usize = 31;
 pub const OWNER: u8 = 0x80;
 /// ConnectX: set in the number of an XRC receive QP (X23).
 pub const XRC_QP: u32 = 1 << 23;
+/// The room in front of a received datagram, which counts in its length whether or not it has a GRH.
+pub const GRH_BYTES: u32 = 40;
 /// The syndrome of a request that was flushed.
 pub const FLUSHED: u8 = 0x05;
 
@@ -271,16 +273,19 @@ impl<S: Source> Cqe<S> {
     }
 
     /// Why the request failed, by the card's numbers.
+    #[inline(always)]
     pub fn syndrome(&self) -> u8 {
         self.byte(self.by_family(27, 16))
     }
 
     /// The firmware's own detail of a failure.
+    #[inline(always)]
     pub fn vendor_syndrome(&self) -> u8 {
         self.byte(self.by_family(26, 17))
     }
 
     /// Why the request failed, as an `ibv_wc_status`.
+    #[inline(always)]
     pub fn status(&self) -> u32 {
         match self.syndrome() {
             local @ 0x01..=0x06 => local.into(),
@@ -292,6 +297,7 @@ impl<S: Source> Cqe<S> {
 
     /// Tavor: the entry for the next WQE of a failed chain, given the failed WQE's link; `None`
     /// where the chain or the entry's count of doorbells ends (T10).
+    #[inline(always)]
     pub fn next_in_chain(&self, link: Link) -> Option<[u8; BYTES]> {
         let doorbells = self.half(18).checked_sub(link.doorbell.into())?;
         let mut entry: [u8; BYTES] = self.source.bytes(0);

@@ -120,6 +120,7 @@ pub struct Link {
 
 impl Link {
     /// Reads the first word of a send or receive WQE.
+    #[inline(always)]
     pub const fn decode(word: u64) -> Self {
         let word = u64::from_be(word);
         let (offset, size) = ((word >> 32) as u32 & !MAX_UNITS, word as u32 & MAX_UNITS);

@@ -53,10 +53,11 @@ pub(super) unsafe extern "C" fn create_cq_ex(
         {
             return Err(Refusal::unsupported("a CQE has either a timestamp, or an SLID and an SL"));
         }
-        let mut single_threaded = wanted.flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0;
-        if mask & IBV_CQ_INIT_ATTR_MASK_PD != 0 {
-            single_threaded |= Pd::of((*attr).parent_domain, context)?.is_single_threaded();
-        }
+        // `IBV_CREATE_CQ_ATTR_SINGLE_THREADED` speaks of polling alone: another thread may still
+        // create QPs on the CQ, so only a thread domain waives the lock.
+        let single_threaded = mask & IBV_CQ_INIT_ATTR_MASK_PD != 0
+            && Pd::of((*attr).parent_domain, context)?.is_single_threaded();
+
         let cq = create(context, &wanted, single_threaded)?;
         check::extended::wrap_cq(&mut *cq);
         Ok(cq)

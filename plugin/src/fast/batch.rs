@@ -14,8 +14,8 @@ use gilboa_ibverbs::{ibv_ah, ibv_data_buf, ibv_mw, ibv_mw_bind_info, ibv_qp_ex, 
 use libc::{c_int, c_void};
 
 use super::objects::Sending;
-use super::send::{ah, bind, bytes, destination_mac, entries, memory};
-use super::{FAMILIES, Qp, TRANSPORTS, contained, report, specialised};
+use super::send::{ah, bind, bytes, destination_mac, entries, memory, sending};
+use super::{FAMILIES, TRANSPORTS, contained, report, specialised};
 
 /// The requests since `ibv_wr_start`.
 pub(super) struct Batch {
@@ -62,7 +62,7 @@ pub(super) fn offer(head: &mut ibv_qp_ex, family: Family, transport: Transport) 
 unsafe fn parts<'a>(qp: *mut ibv_qp_ex) -> (&'a mut SendQueue, &'a mut Batch) {
     // SAFETY: the caller's promise.
     unsafe {
-        let Sending { queue, batch } = (*qp.cast::<Qp>()).send.as_ref().unwrap_unchecked().held();
+        let Sending { queue, batch } = &mut *sending(qp.cast()).unguarded();
         (queue, batch.as_mut().unwrap_unchecked())
     }
 }
@@ -101,9 +101,9 @@ unsafe fn begin<const F: usize, const T: usize>(
         step(qp, |queue, batch| {
             batch.check_latest(transport)?;
             let operation = operation?;
-            let latest = batch.drafts.last();
-            let place = latest.map_or(queue.head(family), |draft| queue.after(family, draft));
-            let mut draft = queue.begin((family, transport), place, id, operation, flags)?;
+            let mut draft = queue.begin((family, transport), operation, flags)?;
+            queue.accept(&draft, id);
+
             queue.hold_back(family, &mut draft);
             batch.drafts.push(draft);
             batch.open = !matches!(operation, Operation::Bind(_) | Operation::LocalInvalidate(_));
@@ -145,13 +145,13 @@ unsafe fn set_data<'a, const T: usize>(
 unsafe fn set_destination(
     qp: *mut ibv_qp_ex,
     suits: bool,
-    write: impl FnOnce(&SendQueue, &mut Draft) -> Result<(), Refusal>,
+    write: impl FnOnce(&mut Draft) -> Result<(), Refusal>,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        step(qp, |queue, batch| {
+        step(qp, |_, batch| {
             batch.unaddressed = false;
-            if suits { write(queue, batch.latest()?) } else { Err(Refusal::OutOfTurn) }
+            if suits { write(batch.latest()?) } else { Err(Refusal::OutOfTurn) }
         });
     }
 }
@@ -168,9 +168,7 @@ unsafe fn finish<const F: usize, const T: usize>(qp: *mut ibv_qp_ex, commit: boo
     let refusal = batch.refusal.take().or(batch.check_latest(TRANSPORTS[T]).err());
     let errno = contained(libc::EIO, || {
         match batch.drafts[..] {
-            _ if !commit || refusal.is_some() => {
-                batch.drafts.iter().for_each(|draft| queue.abandon(draft))
-            }
+            _ if !commit || refusal.is_some() => queue.abandon(&batch.drafts),
             [] => {}
             [only] => queue.post(family, only),
             [first, ref rest @ ..] => {
@@ -205,7 +203,7 @@ fn fill<const F: usize, const T: usize>(head: &mut ibv_qp_ex) {
     }
     functions! {
         wr_start(qp) = {
-            let held = (*qp.cast::<Qp>()).send.as_ref().unwrap_unchecked().enter().hold();
+            let held = Some(sending(qp.cast()).lock().hold());
             parts(qp).1.held = held;
         };
         wr_complete(qp) -> c_int = finish::<F, T>(qp, true);
@@ -229,11 +227,11 @@ fn fill<const F: usize, const T: usize>(head: &mut ibv_qp_ex) {
             begin::<F, T>(qp, info.as_ref().map_or(Err(Refusal::Missing), |info| bind(window, key, info)));
 
         wr_set_ud_addr(qp, to: *mut ibv_ah, qp_number: u32, qkey: u32) =
-            set_destination(qp, TRANSPORTS[T] == Transport::Ud, |queue, draft| {
-                ah(to).map(|ah| queue.address(draft, &ah.driver.vector, qp_number, qkey))
+            set_destination(qp, TRANSPORTS[T] == Transport::Ud, |draft| {
+                ah(to).map(|ah| draft.address(&ah.driver.vector, qp_number, qkey))
             });
         wr_set_xrc_srqn(qp, number: u32) =
-            set_destination(qp, TRANSPORTS[T] == Transport::Xrc, |_, draft| {
+            set_destination(qp, TRANSPORTS[T] == Transport::Xrc, |draft| {
                 draft.set_remote_srq(number);
                 Ok(())
             });

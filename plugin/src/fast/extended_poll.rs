@@ -2,7 +2,7 @@
 //! the end, and the program makes the other calls only in between, on the same thread.
 
 use gilboa::driver::doorbell::Held;
-use gilboa::driver::ring::{CompletionRing, Ids, Polled, Traits};
+use gilboa::driver::ring::{CompletionRing, Ids, Outcome, Polled, Traits};
 use gilboa::driver::wqe::Family;
 use gilboa::driver::wqe::cqe::{self, Cqe};
 use gilboa_ibverbs::{IBV_WC_SUCCESS, ibv_cq_ex, ibv_poll_cq_attr};
@@ -64,10 +64,10 @@ unsafe extern "C" fn start_poll<const F: usize>(
             return libc::EINVAL;
         }
         let cq = &*cq.cast::<Cq>();
-        let mut ring = cq.ring.enter();
+        let mut ring = cq.ring.lock();
         let outcome = advance::<F>(cq, &mut ring);
         if outcome == 0 {
-            (*cq.current.get()).held = ring.hold();
+            (*cq.current.get()).held = Some(ring.hold());
         }
         outcome
     })
@@ -77,7 +77,7 @@ unsafe extern "C" fn next_poll<const F: usize>(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the CQ is ours, and this thread is polling it.
     contained(libc::EIO, || unsafe {
         let cq = &*cq.cast::<Cq>();
-        advance::<F>(cq, cq.ring.held())
+        advance::<F>(cq, &mut *cq.ring.unguarded())
     })
 }
 
@@ -85,7 +85,7 @@ unsafe extern "C" fn end_poll<const F: usize>(cq: *mut ibv_cq_ex) {
     // SAFETY: the CQ is ours, and this thread is polling it; `take` makes this the only release.
     unsafe {
         let cq = &*cq.cast::<Cq>();
-        cq.ring.held().publish(FAMILIES[F]);
+        (*cq.ring.unguarded()).publish(FAMILIES[F]);
         if let Some(held) = (*cq.current.get()).held.take() {
             held.release();
         }
@@ -100,9 +100,13 @@ unsafe fn advance<const F: usize>(cq: &Cq, ring: &mut CompletionRing) -> c_int {
     // SAFETY: the caller's promise.
     let polled = ring.next(family, Ids::Plain, |completed| unsafe {
         let (head, current) = (cq.head.get(), &mut *cq.current.get());
-        (current.entry, current.traits) = (completed.cqe.copied().source, completed.traits);
-        (*head).wr_id = completed.id;
-        (*head).status = if completed.is_error { completed.cqe.status() } else { IBV_WC_SUCCESS };
+        (current.entry, (*head).wr_id) = (completed.cqe.copied().source, completed.id);
+        (*head).status = IBV_WC_SUCCESS;
+        match completed.outcome {
+            Outcome::Sent => {}
+            Outcome::Received(traits) => current.traits = traits,
+            Outcome::Failed { .. } => (*head).status = completed.cqe.status(),
+        }
     });
     match polled {
         Polled::Done(()) => 0,

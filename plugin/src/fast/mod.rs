@@ -2,9 +2,12 @@
 //!
 //! To the driver's rings this adds only the translation from C and thread safety. Each function is
 //! compiled once for each family, and sends also for each transport; creation picks the right one.
+//!
+//! The usual cases have functions that call nothing and cannot panic, and so save no registers; a test
+//! reads their disassembly. They leave all else, refusals too, to general ones that contain panics.
 
 mod batch;
-mod exclusive;
+
 mod extended_poll;
 mod objects;
 mod poll;
@@ -43,6 +46,7 @@ const FAMILIES: [Family; 3] = [Family::Tavor, Family::Arbel, Family::ConnectX];
 const TRANSPORTS: [Transport; 5] =
     [Transport::Rc, Transport::Uc, Transport::Ud, Transport::Xrc, Transport::Raw];
 const CONNECTX: usize = 2;
+const RC: usize = 0;
 
 /// Calls `function::<F>` for a family, or `function::<F, T>` for a family and a transport.
 macro_rules! specialised {
@@ -76,7 +80,7 @@ impl Verbs {
     pub(crate) fn of(family: Family) -> Self {
         fn verbs<const F: usize>() -> Verbs {
             Verbs {
-                post_send: send::post_send,
+                post_send: send::post_send::<F>,
                 post_recv: receive::post_recv::<F>,
                 post_srq_recv: receive::post_srq_recv::<F>,
                 poll_cq: poll::poll_cq::<F>,

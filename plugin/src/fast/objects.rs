@@ -7,15 +7,16 @@ use std::cell::UnsafeCell;
 use std::sync::Arc;
 
 use gilboa::Result;
-use gilboa::driver::doorbell::Visit;
+use gilboa::driver::doorbell::{BiasedLock, Visit};
 use gilboa::driver::ring::{CompletionRing, Key, ReceiveQueue, SendQueue, SharedQueue, Traits};
+use gilboa::driver::wqe::Transport;
 use gilboa::driver::wqe::address::Path;
 use gilboa::driver::{self, Change, Context, CqSpec, Events, Handle, Pd, QpSpec, SrqSpec};
 use gilboa_ibverbs::{ibv_ah, ibv_cq_ex, ibv_qp, ibv_qp_ex, ibv_send_wr, ibv_srq, ibv_wq};
 use gilboa_uverbs_abi as abi;
 
 use super::batch::{self, Batch};
-use super::exclusive::Exclusive;
+
 use super::extended_poll::{self, Current};
 use super::{Post, receive, send};
 use crate::heap::Place;
@@ -32,7 +33,7 @@ fn destroy(handle: &Handle, gone_is_done: bool) -> Result<Events> {
 pub(crate) struct Cq {
     /// `ibv_cq` is the start of this.
     pub(crate) head: UnsafeCell<ibv_cq_ex>,
-    pub(super) ring: Exclusive<CompletionRing>,
+    pub(super) ring: BiasedLock<CompletionRing>,
     pub(super) current: UnsafeCell<Current>,
     pub(crate) driver: driver::Cq,
 }
@@ -50,7 +51,7 @@ impl Cq {
             let mut head = ibv_cq_ex::default();
             extended_poll::offer(&mut head, context.family());
             // SAFETY: the caller's promise.
-            let ring = unsafe { Exclusive::new(ring, single_threaded) };
+            let ring = unsafe { BiasedLock::unless(single_threaded, ring) };
             Ok(Self { head: head.into(), ring, current: Default::default(), driver })
         })
     }
@@ -103,8 +104,10 @@ pub(crate) struct Qp {
     pub(crate) head: UnsafeCell<QpHead>,
     /// The code for this family and transport. It refuses unless `send` is there.
     pub(super) post_send: Post<ibv_qp, ibv_send_wr>,
-    pub(super) send: Option<Exclusive<Sending>>,
-    pub(super) receive: Option<Exclusive<ReceiveQueue>>,
+    /// It is an RC QP, whose code is reached without that jump.
+    pub(super) is_rc: bool,
+    pub(super) send: Option<BiasedLock<Sending>>,
+    pub(super) receive: Option<BiasedLock<ReceiveQueue>>,
     send_cq: Option<UsedCq>,
     receive_cq: Option<UsedCq>,
     pub(crate) driver: driver::Qp,
@@ -141,12 +144,22 @@ impl Qp {
             }
             // SAFETY: the caller's promise.
             let (send, receive) = unsafe {
-                let send = Exclusive::new(Sending { queue: halves.send, batch }, single_threaded);
-                (Some(send), halves.receive.map(|queue| Exclusive::new(queue, single_threaded)))
+                let send =
+                    BiasedLock::unless(single_threaded, Sending { queue: halves.send, batch });
+                (Some(send), halves.receive.map(|queue| BiasedLock::unless(single_threaded, queue)))
             };
             let (post_send, send_cq) =
                 (send::choose(family, transport), Some(UsedCq(send_cq.into())));
-            Ok(Self { head: head.into(), post_send, send, receive, send_cq, receive_cq, driver })
+            Ok(Self {
+                head: head.into(),
+                post_send,
+                is_rc: transport == Transport::Rc,
+                send,
+                receive,
+                send_cq,
+                receive_cq,
+                driver,
+            })
         })
     }
 
@@ -158,6 +171,7 @@ impl Qp {
             Ok(Self {
                 head: QpHead { room: [0; _] }.into(),
                 post_send: send::no_queue,
+                is_rc: false,
                 send: None,
                 receive: None,
                 send_cq: None,
@@ -169,12 +183,12 @@ impl Qp {
 
     /// The send queue, for a control call or a diagnosis.
     pub(crate) fn visit_send(&self) -> Option<Visit<'_, Sending>> {
-        self.send.as_ref().map(Exclusive::visit)
+        self.send.as_ref().map(BiasedLock::visit)
     }
 
     /// The receive queue, likewise.
     pub(crate) fn visit_receive(&self) -> Option<Visit<'_, ReceiveQueue>> {
-        self.receive.as_ref().map(Exclusive::visit)
+        self.receive.as_ref().map(BiasedLock::visit)
     }
 
     /// Each CQ is locked alone, so there is no order to keep between them (C13).
@@ -200,7 +214,7 @@ impl Qp {
         if let Some(traits) = traits {
             self.visit_send()
                 .iter_mut()
-                .for_each(|send| send.queue.allow_checksums(traits.checksums));
+                .for_each(|send| send.queue.allow_checksums(traits.checksums()));
             self.receive_cq
                 .inspect(|cq| cq.visit().set_traits(Key::receive(self.driver.number), traits));
         }
@@ -216,7 +230,7 @@ impl Qp {
 #[repr(C)]
 pub(crate) struct Srq {
     pub(crate) head: UnsafeCell<ibv_srq>,
-    pub(super) queue: Exclusive<SharedQueue>,
+    pub(super) queue: BiasedLock<SharedQueue>,
     xrc_cq: Option<UsedCq>,
     pub(crate) driver: driver::Srq,
 }
@@ -238,10 +252,10 @@ impl Srq {
             if let Some(cq) = xrc_cq {
                 let (mut ring, ethernet) = (cq.visit(), context.port_kind(1)?.ethernet);
                 ring.attach(driver.xrc_completer(&cq.driver))?;
-                ring.set_traits(Key::xrc(driver.number), Traits { ethernet, ..Traits::default() });
+                ring.set_traits(Key::xrc(driver.number), Traits::new(ethernet, false, false));
             }
             // SAFETY: the caller's promise.
-            let queue = unsafe { Exclusive::new(queue, single_threaded) };
+            let queue = unsafe { BiasedLock::unless(single_threaded, queue) };
             let xrc_cq = xrc_cq.map(|cq| UsedCq(cq.into()));
             Ok(Self { head: Default::default(), queue, xrc_cq, driver })
         })
@@ -268,7 +282,7 @@ impl Srq {
 #[repr(C)]
 pub(crate) struct Wq {
     pub(crate) head: UnsafeCell<ibv_wq>,
-    pub(super) queue: Exclusive<ReceiveQueue>,
+    pub(super) queue: BiasedLock<ReceiveQueue>,
     cq: UsedCq,
     pub(crate) driver: driver::Wq,
 }
@@ -292,7 +306,7 @@ impl Wq {
             cq.visit().attach(completer)?;
             let head = ibv_wq { post_recv: Some(receive::post_wq_recv), ..Default::default() };
             // SAFETY: the caller's promise.
-            let queue = unsafe { Exclusive::new(queue, single_threaded) };
+            let queue = unsafe { BiasedLock::unless(single_threaded, queue) };
             Ok(Self { head: head.into(), queue, cq: UsedCq(cq.into()), driver })
         })
     }

@@ -1,8 +1,9 @@
 //! `ibv_poll_cq`, and arming.
 
-use gilboa::driver::ring::{Completed, CompletionRing, Ids, Polled, Traits};
+use gilboa::driver::doorbell::Held;
+use gilboa::driver::ring::{Completed, CompletionRing, Ids, Outcome, Polled, Traits};
 use gilboa::driver::wqe::Family;
-use gilboa::driver::wqe::cqe::{Cqe, Meaning, Source};
+use gilboa::driver::wqe::cqe::{Cqe, Meaning, Source, Work};
 use gilboa_ibverbs::{IBV_WC_GRH, IBV_WC_IP_CSUM_OK, IBV_WC_SUCCESS, ibv_cq, ibv_wc};
 use libc::c_int;
 
@@ -18,50 +19,77 @@ pub(super) unsafe extern "C" fn poll_cq<const F: usize>(
 ) -> c_int {
     // SAFETY: libibverbs has read this CQ's context, so it is one of ours. The rest is passed on.
     unsafe {
-        let ring = (*cq.cast::<Cq>()).ring.enter_at_once();
-        if ring.is_some_and(|ring| !ring.is_ready(FAMILIES[F])) {
+        let Some(ring) = (*cq.cast::<Cq>()).ring.lock_if_biased() else {
+            return poll_contended::<F>(cq, most, wc);
+        };
+        if !ring.is_ready(FAMILIES[F]) {
             return 0;
         }
-        poll_any::<F>(cq, most, wc)
+        drain::<F>(cq, most, wc, ring.hold())
     }
 }
 
+#[cold]
 #[inline(never)]
-unsafe extern "C" fn poll_any<const F: usize>(
+unsafe extern "C" fn poll_contended<const F: usize>(
     cq: *mut ibv_cq,
     most: c_int,
     wc: *mut ibv_wc,
 ) -> c_int {
-    if most <= 0 || wc.is_null() {
-        return if most == 0 { 0 } else { -libc::EINVAL };
+    // SAFETY: as in `poll_cq`.
+    unsafe {
+        let held = contained(None, || Some((*cq.cast::<Cq>()).ring.lock().hold()));
+        held.map_or(-libc::EIO, |held| drain::<F>(cq, most, wc, held))
     }
-    // SAFETY: as in `poll_cq`; the verb's manual page demands room for `most` completions.
-    contained(-libc::EIO, || unsafe { drain::<F>(&mut (*cq.cast::<Cq>()).ring.enter(), most, wc) })
+}
+
+/// # Safety
+/// `held` is this CQ's lock. `wc` is null or has room for `most` completions, as the verb demands.
+#[inline(never)]
+unsafe extern "C" fn drain<const F: usize>(
+    cq: *mut ibv_cq,
+    most: c_int,
+    wc: *mut ibv_wc,
+    held: Held,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let count = match most {
+            1.. if !wc.is_null() => take::<F>(&mut *(*cq.cast::<Cq>()).ring.unguarded(), most, wc),
+            0 => 0,
+            _ => -libc::EINVAL,
+        };
+        held.release();
+        count
+    }
 }
 
 /// # Safety
 /// `wc` has room for `most` completions, which is at least 1.
 #[inline(always)]
-unsafe fn drain<const F: usize>(ring: &mut CompletionRing, most: c_int, wc: *mut ibv_wc) -> c_int {
+unsafe fn take<const F: usize>(
+    ring: &mut CompletionRing,
+    most: c_int,
+    mut wc: *mut ibv_wc,
+) -> c_int {
     let family = FAMILIES[F];
     let mut count = 0;
-    loop {
+    while count < most {
         // SAFETY: the caller's promise.
-        match ring.next(family, Ids::Plain, |completed| unsafe {
-            fill(wc.add(count as usize), completed)
-        }) {
-            Polled::Done(()) => count += 1,
-            Polled::Empty if count == 0 => return 0,
-            // The completions before it are delivered first (D9).
+        match ring.next(
+            family,
+            Ids::Plain,
+            #[inline(always)]
+            |completed| unsafe { fill(&mut *wc, completed) },
+        ) {
+            Polled::Done(()) => (count, wc) = (count + 1, wc.wrapping_add(1)),
             Polled::Stray if count == 0 => {
                 ring.skip(family);
                 count = STRAY;
                 break;
             }
+            // The completions before a stray entry are delivered first (D9).
             Polled::Empty | Polled::Stray => break,
-        }
-        if count == most {
-            break;
         }
     }
     ring.publish(family);
@@ -69,38 +97,36 @@ unsafe fn drain<const F: usize>(ring: &mut CompletionRing, most: c_int, wc: *mut
 }
 
 /// Writes the members that mean something for this completion (C18).
-///
-/// # Safety
-/// `wc` is writable.
 #[inline(always)]
-unsafe fn fill(
-    wc: *mut ibv_wc,
-    Completed { id, cqe, is_send, is_error, traits, .. }: Completed<'_>,
-) {
-    // SAFETY: the caller's promise; every member is plain data.
-    let wc = unsafe { &mut *wc };
-    (wc.wr_id, wc.qp_num) = (id, cqe.qp_number());
-    if is_error {
-        std::hint::cold_path();
-        (wc.status, wc.vendor_err) = (cqe.status(), cqe.vendor_syndrome().into());
-        return;
+fn fill(wc: &mut ibv_wc, Completed { id, qp_number, outcome, cqe }: Completed<'_>) {
+    match outcome {
+        Outcome::Failed { .. } => {
+            (wc.status, wc.vendor_err) = (cqe.status(), cqe.vendor_syndrome().into())
+        }
+        Outcome::Sent => {
+            let Meaning { work, flags } = cqe.sent();
+            if work as u8 >= Work::Read as u8 {
+                wc.byte_len = cqe.sent_byte_count();
+            }
+            (wc.status, wc.vendor_err) = (IBV_WC_SUCCESS, 0);
+            (wc.opcode, wc.wc_flags) = (work as u32, flags.into());
+        }
+        Outcome::Received(traits) => {
+            let (work, flags, immediate) =
+                (cqe.received().work, receive_flags(&cqe, traits), immediate(&cqe));
+            (wc.sl, wc.dlid_path_bits) = (service_level(&cqe, traits), cqe.path_bits());
+            (wc.opcode, wc.wc_flags, wc.imm_data) = (work as u32, flags, immediate);
+            (wc.status, wc.vendor_err, wc.byte_len) = (IBV_WC_SUCCESS, 0, cqe.byte_count());
+            (wc.src_qp, wc.slid, wc.pkey_index) =
+                (cqe.source_qp(), cqe.source_lid(), cqe.pkey_index());
+        }
     }
-    (wc.status, wc.vendor_err) = (IBV_WC_SUCCESS, 0);
-    if is_send {
-        let meaning = cqe.sent();
-        (wc.opcode, wc.wc_flags) = (meaning.work as u32, meaning.flags.into());
-        wc.byte_len = cqe.sent_byte_count();
-        return;
-    }
-    (wc.opcode, wc.wc_flags) = (cqe.received().work as u32, receive_flags(&cqe, traits));
-    (wc.byte_len, wc.imm_data) = (cqe.byte_count(), immediate(&cqe));
-    (wc.src_qp, wc.slid, wc.pkey_index) = (cqe.source_qp(), cqe.source_lid(), cqe.pkey_index());
-    (wc.sl, wc.dlid_path_bits) = (service_level(&cqe, traits), cqe.path_bits());
+    (wc.wr_id, wc.qp_num) = (id, qp_number);
 }
 
 #[inline(always)]
 pub(super) fn receive_flags(cqe: &Cqe<impl Source>, traits: Traits) -> u32 {
-    let checksums = cqe.family == Family::ConnectX && traits.checksums && cqe.checksums_good();
+    let checksums = cqe.family == Family::ConnectX && traits.checksums() && cqe.checksums_good();
     u32::from(cqe.received().flags)
         | (u32::from(cqe.has_grh()) * IBV_WC_GRH)
         | (u32::from(checksums) * IBV_WC_IP_CSUM_OK)
@@ -108,7 +134,7 @@ pub(super) fn receive_flags(cqe: &Cqe<impl Source>, traits: Traits) -> u32 {
 
 #[inline(always)]
 pub(super) fn service_level(cqe: &Cqe<impl Source>, traits: Traits) -> u8 {
-    cqe.service_level(cqe.family == Family::ConnectX && traits.ethernet)
+    cqe.service_level(cqe.family == Family::ConnectX && traits.ethernet())
 }
 
 /// Verbs give immediate data in network order, and an invalidated key in the host's.

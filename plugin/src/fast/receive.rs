@@ -1,13 +1,11 @@
 //! `ibv_post_recv`, `ibv_post_srq_recv` and `ibv_post_wq_recv`.
 
-use std::slice;
-
+use gilboa::driver::doorbell::BiasedLock;
 use gilboa::driver::ring::{ReceiveRun, Receives, Refusal};
 use gilboa::driver::wqe::segment::Sge;
 use gilboa_ibverbs::{ibv_qp, ibv_recv_wr, ibv_srq, ibv_wq};
 use libc::c_int;
 
-use super::exclusive::Exclusive;
 use super::send::entries;
 use super::{CONNECTX, FAMILIES, Qp, Srq, Wq, contained, refuse};
 
@@ -22,7 +20,7 @@ pub(super) unsafe extern "C" fn post_recv<const F: usize>(
     unsafe {
         match &(*qp.cast::<Qp>()).receive {
             Some(queue) => post::<F, _>(queue, wr, bad),
-            None => no_queue(wr, bad),
+            None => no_queue(qp, wr, bad),
         }
     }
 }
@@ -46,7 +44,7 @@ pub(super) unsafe extern "C" fn post_wq_recv(
 }
 
 #[inline(never)]
-unsafe extern "C" fn no_queue(wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
+unsafe extern "C" fn no_queue(_: *mut ibv_qp, wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
     // SAFETY: `bad` is the verb's own argument.
     unsafe { refuse(Refusal::NoQueue, wr, bad) }
 }
@@ -57,7 +55,7 @@ unsafe extern "C" fn no_queue(wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
 /// The requests and their lists are valid, and `bad` is null or writable.
 #[inline(always)]
 unsafe fn post<const F: usize, Q: Receives>(
-    queue: &Exclusive<Q>,
+    queue: &BiasedLock<Q>,
     wr: *mut ibv_recv_wr,
     bad: Bad,
 ) -> c_int {
@@ -68,10 +66,9 @@ unsafe fn post<const F: usize, Q: Receives>(
             && request.num_sge == 1
             && let Some(&entry) = request.sg_list.cast::<Sge>().as_ref()
             && entry.is_ordinary()
-            && let Some(mut queue) = queue.enter_at_once()
-            && contained(false, || {
-                queue.post(FAMILIES[F], request.wr_id, slice::from_ref(&entry)).is_ok()
-            })
+            && let Some(mut queue) = queue.lock_if_biased()
+            && queue.entries() != 0
+            && queue.post(FAMILIES[F], request.wr_id, entry.segment()).is_ok()
         {
             return 0;
         }
@@ -81,14 +78,14 @@ unsafe fn post<const F: usize, Q: Receives>(
 
 #[inline(never)]
 unsafe extern "C" fn post_any<const F: usize, Q: Receives>(
-    queue: &Exclusive<Q>,
+    queue: &BiasedLock<Q>,
     mut wr: *mut ibv_recv_wr,
     bad: Bad,
 ) -> c_int {
     let family = FAMILIES[F];
     // SAFETY: as in `post`.
     contained(libc::EIO, || unsafe {
-        let (mut queue, mut run) = (queue.enter(), ReceiveRun::default());
+        let (mut queue, mut run) = (queue.lock(), ReceiveRun::default());
         let outcome = loop {
             let Some(request) = wr.as_ref() else { break Ok(()) };
             let list = entries(request.sg_list, request.num_sge as usize);

@@ -1,17 +1,16 @@
 //! `ibv_post_send`.
-//!
-//! The usual request, alone and with one entry, has a function of its own that makes no call. It
-//! leaves everything else, refusals too, to the general one.
 
 use std::{ptr, slice};
 
-use gilboa::driver::ring::{Draft, Flags, Operation, Place, Refusal, Remote, SendQueue};
+use gilboa::driver::doorbell::{BiasedLock, Guard};
+use gilboa::driver::ring::{Draft, Flags, Operation, Refusal, Remote, SendQueue};
 use gilboa::driver::wqe::segment::{Bind, Sge};
 use gilboa::driver::wqe::{Family, Transport};
 use gilboa_ibverbs::*;
 use libc::c_int;
 
-use super::{Ah, FAMILIES, Post, Qp, TRANSPORTS, contained, refuse, specialised};
+use super::objects::Sending;
+use super::{Ah, FAMILIES, Post, Qp, RC, TRANSPORTS, contained, refuse, specialised};
 
 type Bad = *mut *mut ibv_send_wr;
 
@@ -22,13 +21,16 @@ pub(super) fn choose(family: Family, transport: Transport) -> Post<ibv_qp, ibv_s
     specialised!(family, transport => function())
 }
 
-pub(super) unsafe extern "C" fn post_send(
+pub(super) unsafe extern "C" fn post_send<const F: usize>(
     qp: *mut ibv_qp,
     wr: *mut ibv_send_wr,
     bad: Bad,
 ) -> c_int {
     // SAFETY: libibverbs has read this QP's context, so it is one of ours. The rest is passed on.
-    unsafe { ((*qp.cast::<Qp>()).post_send)(qp, wr, bad) }
+    unsafe {
+        let Qp { is_rc, post_send, .. } = *qp.cast::<Qp>();
+        if is_rc { usual::<F, RC>(qp, wr, bad) } else { post_send(qp, wr, bad) }
+    }
 }
 
 pub(super) unsafe extern "C" fn no_queue(_: *mut ibv_qp, wr: *mut ibv_send_wr, bad: Bad) -> c_int {
@@ -41,52 +43,122 @@ unsafe extern "C" fn post_usual<const F: usize, const T: usize>(
     wr: *mut ibv_send_wr,
     bad: Bad,
 ) -> c_int {
-    // SAFETY: only a QP of ours with a send queue has this function, and the manual page of the verb
-    // demands that requests and their lists be valid.
+    // SAFETY: only a QP of ours with a send queue has this function. The rest is passed on.
+    unsafe { usual::<F, T>(qp, wr, bad) }
+}
+
+/// Posts a send or a write that is alone and has one entry.
+///
+/// # Safety
+/// The QP is ours and has a send queue, on which this thread has no batch open. The request and its
+/// list are valid, as the verb's manual page demands.
+#[inline(always)]
+unsafe fn usual<const F: usize, const T: usize>(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: Bad,
+) -> c_int {
+    // SAFETY: the caller's promise.
     unsafe {
-        let send = (*qp.cast::<Qp>()).send.as_ref().unwrap_unchecked();
         if let Some(request) = wr.as_ref()
             && request.next.is_null()
             && request.num_sge == 1
-            && let Some(entry) = request.sg_list.cast::<Sge>().as_ref()
+            && let Some(&entry) = request.sg_list.cast::<Sge>().as_ref()
             && entry.is_ordinary()
-            && let Some(mut send) = send.enter_at_once()
-            && contained(false, || try_usual::<F, T>(&mut send.queue, request, entry).is_some())
         {
-            return 0;
+            if request.send_flags & IBV_SEND_INLINE != 0 {
+                return post_inline::<F, T>(qp, wr, bad);
+            }
+            if let Some(mut send) = sending(qp).lock_if_biased()
+                && try_one::<F, T>(&mut send.queue, request, |queue, draft| {
+                    queue.gather_one(draft, entry.segment())
+                })
+            {
+                return 0;
+            }
+        }
+        post_any::<F, T>(qp, wr, bad)
+    }
+}
+
+/// Like [`usual`], which has checked the request's shape, for an inline one.
+#[inline(never)]
+unsafe extern "C" fn post_inline<const F: usize, const T: usize>(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: Bad,
+) -> c_int {
+    // SAFETY: as for `usual`; the entry of an inline request names the program's own memory.
+    unsafe {
+        if let Some(held) = sending(qp).lock_if_biased().map(Guard::hold) {
+            let (queue, request) = (&mut (*sending(qp).unguarded()).queue, &*wr);
+            let Sge { address, length, .. } = *request.sg_list.cast();
+            let payload = slice::from_raw_parts(
+                ptr::with_exposed_provenance(address as usize),
+                length as usize,
+            );
+            let posted = contained(
+                false,
+                #[inline(always)]
+                move || {
+                    try_one::<F, T>(
+                        queue,
+                        request,
+                        #[inline(always)]
+                        |queue, draft| queue.inline(FAMILIES[F], draft, payload),
+                    )
+                },
+            );
+            held.release();
+            if posted {
+                return 0;
+            }
         }
         post_any::<F, T>(qp, wr, bad)
     }
 }
 
 /// # Safety
-/// The request is valid, and `entry` is its only one.
+/// The QP is ours and has a send queue.
 #[inline(always)]
-unsafe fn try_usual<const F: usize, const T: usize>(
+pub(super) unsafe fn sending<'a>(qp: *mut ibv_qp) -> &'a BiasedLock<Sending> {
+    // SAFETY: the caller's promise.
+    unsafe { (*qp.cast::<Qp>()).send.as_ref().unwrap_unchecked() }
+}
+
+/// Posts a send or a write whose data `fill` gives, unless it is anything else or is refused.
+///
+/// # Safety
+/// The request is valid.
+#[inline(always)]
+unsafe fn try_one<const F: usize, const T: usize>(
     queue: &mut SendQueue,
     wr: &ibv_send_wr,
-    entry: &Sge,
-) -> Option<()> {
-    let family = FAMILIES[F];
+    fill: impl Fn(&SendQueue, &mut Draft) -> Result<(), Refusal>,
+) -> bool {
     // A macro, so that each operation gets its own straight code.
     macro_rules! post {
         ($operation:expr) => {{
-            // SAFETY: the caller's promise.
-            let draft = unsafe {
-                let place = queue.head(family);
-                build::<F, T>(queue, place, wr, $operation, slice::from_ref(entry)).ok()?
+            // SAFETY: the caller's promise, and the draft does not leave this block.
+            let Ok(mut draft) = (unsafe { begin::<F, T>(queue, wr, $operation) }) else {
+                return false;
             };
-            queue.post(family, draft);
-            Some(())
+            if fill(queue, &mut draft).is_err() {
+                return false;
+            }
+            queue.accept(&draft, wr.wr_id);
+            queue.post(FAMILIES[F], draft);
+            true
         }};
     }
-    match wr.opcode {
-        IBV_WR_SEND => post!(Operation::Send),
-        IBV_WR_RDMA_WRITE => post!(Operation::Write(remote(wr))),
-        IBV_WR_RDMA_WRITE_WITH_IMM => post!(Operation::WriteWithImmediate(remote(wr), wr.imm_data)),
-        IBV_WR_SEND_WITH_IMM => post!(Operation::SendWithImmediate(wr.imm_data)),
-        IBV_WR_RDMA_READ => post!(Operation::Read(remote(wr))),
-        _ => None,
+    // Two predictable tests cost less than a jump through a table.
+    match (wr.opcode & !1, wr.opcode & 1 != 0) {
+        _ if TRANSPORTS[T] == Transport::Raw => false,
+        (IBV_WR_SEND, false) => post!(Operation::Send),
+        (IBV_WR_SEND, true) => post!(Operation::SendWithImmediate(wr.imm_data)),
+        (IBV_WR_RDMA_WRITE, false) => post!(Operation::Write(remote(wr))),
+        (IBV_WR_RDMA_WRITE, true) => post!(Operation::WriteWithImmediate(remote(wr), wr.imm_data)),
+        _ => false,
     }
 }
 
@@ -97,10 +169,10 @@ unsafe extern "C" fn post_any<const F: usize, const T: usize>(
     bad: Bad,
 ) -> c_int {
     let family = FAMILIES[F];
-    // SAFETY: as in `post_usual`.
+    // SAFETY: as for `usual`.
     contained(libc::EIO, || unsafe {
         let Some(mut wr) = first.as_ref() else { return 0 };
-        let mut send = (*qp.cast::<Qp>()).send.as_ref().unwrap_unchecked().enter();
+        let mut send = sending(qp).lock();
         let queue = &mut send.queue;
         let draft = match draft_of::<F, T>(queue, wr) {
             Ok(draft) => draft,
@@ -131,25 +203,24 @@ unsafe extern "C" fn post_any<const F: usize, const T: usize>(
     })
 }
 
-/// Builds any request at the head of the queue.
+/// Builds any request, and gives it its slot.
 ///
 /// # Safety
-/// The request is valid.
+/// The request is valid, and the draft is used only while the queue lives.
 #[inline(always)]
 unsafe fn draft_of<const F: usize, const T: usize>(
     queue: &mut SendQueue,
     wr: &ibv_send_wr,
 ) -> Result<Draft, Refusal> {
-    let place = queue.head(FAMILIES[F]);
     // SAFETY: the caller's promise; the opcode says which members of the request are in use.
     unsafe {
         let list = || entries(wr.sg_list, wr.num_sge as usize);
         let atomic = &wr.wr.atomic;
         let target = || Remote { address: atomic.remote_addr, key: atomic.rkey };
         let (operation, list) = match wr.opcode {
-            IBV_WR_SEND => return build::<F, T>(queue, place, wr, Operation::Send, list()?),
+            IBV_WR_SEND => return build::<F, T>(queue, wr, Operation::Send, list()?),
             IBV_WR_RDMA_WRITE => {
-                return build::<F, T>(queue, place, wr, Operation::Write(remote(wr)), list()?);
+                return build::<F, T>(queue, wr, Operation::Write(remote(wr)), list()?);
             }
             IBV_WR_SEND_WITH_IMM => (Operation::SendWithImmediate(wr.imm_data), list()?),
             IBV_WR_SEND_WITH_INV => (Operation::SendWithInvalidate(wr.imm_data), list()?),
@@ -170,48 +241,63 @@ unsafe fn draft_of<const F: usize, const T: usize>(
             }
             opcode => return Err(Refusal::UnknownOpcode { opcode }),
         };
-        build::<F, T>(queue, place, wr, operation, list)
+        build::<F, T>(queue, wr, operation, list)
+    }
+}
+
+/// Builds all of a request but its data.
+///
+/// # Safety
+/// As for [`draft_of`].
+#[inline(always)]
+unsafe fn begin<const F: usize, const T: usize>(
+    queue: &mut SendQueue,
+    wr: &ibv_send_wr,
+    operation: Operation,
+) -> Result<Draft, Refusal> {
+    // SAFETY: the caller's promise; the transport says which members of the request are in use.
+    unsafe {
+        let mut draft =
+            queue.begin((FAMILIES[F], TRANSPORTS[T]), operation, Flags(wr.send_flags))?;
+        match (TRANSPORTS[T], &wr.wr.ud) {
+            (Transport::Ud, to) => {
+                draft.address(&ah(to.ah)?.driver.vector, to.remote_qpn, to.remote_qkey)
+            }
+            (Transport::Xrc, _) => draft.set_remote_srq(wr.remote_srqn),
+            _ => {}
+        }
+        Ok(draft)
     }
 }
 
 /// # Safety
-/// The request is valid, and `list` is its own.
+/// As for [`draft_of`], and `list` is the request's own.
 #[inline(always)]
 unsafe fn build<const F: usize, const T: usize>(
     queue: &mut SendQueue,
-    place: Place,
     wr: &ibv_send_wr,
     operation: Operation,
     list: &[Sge],
 ) -> Result<Draft, Refusal> {
-    let (family, transport, flags) = (FAMILIES[F], TRANSPORTS[T], wr.send_flags);
-    let mut draft = queue.begin((family, transport), place, wr.wr_id, operation, Flags(flags))?;
-    // SAFETY: the caller's promise; the transport says which members of the request are in use, and
-    // the entries of an inline request name the program's own memory.
+    let (family, is_inline) = (FAMILIES[F], wr.send_flags & IBV_SEND_INLINE != 0);
+    // SAFETY: the caller's promise; the entries of an inline request or a raw frame name the program's
+    // own memory.
     unsafe {
-        match transport {
-            Transport::Ud => {
-                let to = &wr.wr.ud;
-                queue.address(&draft, &ah(to.ah)?.driver.vector, to.remote_qpn, to.remote_qkey);
-            }
-            Transport::Xrc => draft.set_remote_srq(wr.remote_srqn),
-            Transport::Raw => {
-                draft.set_destination_mac(destination_mac(list.first().map(|entry| bytes(entry)))?)
-            }
-            Transport::Rc | Transport::Uc => {}
+        let mut draft = begin::<F, T>(queue, wr, operation)?;
+        if TRANSPORTS[T] == Transport::Raw {
+            draft.set_destination_mac(destination_mac(list.first().map(|entry| bytes(entry)))?);
         }
         match list {
-            [only] if flags & IBV_SEND_INLINE != 0 => {
-                queue.inline(family, &mut draft, bytes(only))?
-            }
-            [_, _, ..] if flags & IBV_SEND_INLINE != 0 => {
+            [only] if is_inline => queue.inline(family, &mut draft, bytes(only))?,
+            [_, _, ..] if is_inline => {
                 queue.check_entries(list.len())?;
                 draft = queue.inline_parts(draft, list.iter().map(|entry| bytes(entry)))?;
             }
             _ => queue.gather(family, &mut draft, list)?,
         }
+        queue.accept(&draft, wr.wr_id);
+        Ok(draft)
     }
-    Ok(draft)
 }
 
 #[inline(always)]

@@ -178,7 +178,7 @@ impl Context {
     pub fn traits(&self, transport: Transport, port: u8) -> Result<Traits> {
         let datagram = transport == Transport::Ud;
         if self.family() != Family::ConnectX {
-            return Ok(Traits { datagram, ..Traits::default() });
+            return Ok(Traits::new(false, false, datagram));
         }
         let ethernet = self.port_kind(port)?.ethernet;
         let offload = match (transport, ethernet) {
@@ -187,7 +187,7 @@ impl Context {
             _ => 0,
         };
         let checksums = u64::from(self.attributes.base.device_cap_flags) & offload != 0;
-        Ok(Traits { ethernet, checksums, datagram })
+        Ok(Traits::new(ethernet, checksums, datagram))
     }
 
     pub(super) fn bell(&self, number: u32, record: &Record) -> Bell {

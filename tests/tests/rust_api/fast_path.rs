@@ -13,7 +13,7 @@ use std::{ptr, thread};
 use gilboa::{Access, Family, Request};
 use gilboa_ibverbs::client::{ALL_ACCESS, Context, Link, Qp, device_names};
 use gilboa_ibverbs::*;
-use gilboa_sim_wire::{Ring, control};
+use gilboa_sim_wire::control::{self, Ring};
 use gilboa_tests::{FAMILIES, finish, gilboa, rerun_under};
 
 use super::*;
@@ -179,14 +179,14 @@ fn the_rust_api_allocates_nothing_and_makes_no_system_call() {
 fn the_plugin_allocates_nothing_and_makes_no_system_call() {
     on_passive(|| {
         let context = Context::open(&device_names().unwrap()[0]).unwrap();
-        assert!(context.served_by_gilboa());
+        assert!(context.served_by_gilboa().unwrap());
         let (pd, cq) = (context.alloc_pd().unwrap(), context.create_cq(8, None).unwrap());
         let (mr, qp) = (
             pd.register(64, ALL_ACCESS).unwrap(),
             Qp::builder(IBV_QPT_RC, &pd, &cq).inline(64).create().unwrap(),
         );
         qp.connect(&Link::to(context.address(1).unwrap(), qp.number(), 1)).unwrap();
-        let mut entry = mr.sge(0, 32);
+        let mut entry = mr.sge(0, 32).raw();
         let (sg_list, num_sge, opcode) = (&raw mut entry, 1, IBV_WR_SEND);
         let mut receive = ibv_recv_wr { sg_list, num_sge, ..Default::default() };
         let mut inline = ibv_send_wr {

@@ -3,34 +3,37 @@
 use std::sync::Arc;
 
 use gilboa_doorbell::{Lane, Ledger, Pages, Ring};
-use gilboa_wqe::cqe::{Cqe, Source, XRC_QP};
+use gilboa_wqe::cqe::{Cqe, GRH_BYTES, Source, XRC_QP};
 use gilboa_wqe::geometry::Extent;
 use gilboa_wqe::send::Link;
 use gilboa_wqe::{Family, UNIT};
 
-use super::{Ids, Place, SharedHalf};
+use super::{Ids, SharedHalf};
 
 /// Names a work queue among those of one CQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Key(pub(super) u32);
+pub struct Key {
+    pub(super) is_send: bool,
+    pub(super) number: u32,
+}
 
 impl Key {
     /// A QP's send queue.
     #[inline(always)]
     pub const fn send(qp_number: u32) -> Self {
-        Self(qp_number & 0xff_ffff | 1 << 24)
+        Self { is_send: true, number: qp_number & 0xff_ffff }
     }
 
     /// A QP's receive queue, or its use of an SRQ.
     #[inline(always)]
     pub const fn receive(qp_number: u32) -> Self {
-        Self(qp_number & 0xff_ffff)
+        Self { is_send: false, number: qp_number & 0xff_ffff }
     }
 
     /// An XRC SRQ.
     #[inline(always)]
     pub const fn xrc(srq_number: u32) -> Self {
-        Self(srq_number & 0xff_ffff | 2 << 24)
+        Self { is_send: false, number: srq_number & 0xff_ffff | 1 << 24 }
     }
 
     /// The queue that a CQE belongs to.
@@ -50,13 +53,32 @@ impl Key {
 
 /// What the reader of a receive CQE must know of its queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traits {
-    /// The port is Ethernet (X25).
-    pub ethernet: bool,
-    /// The card checks IP checksums.
-    pub checksums: bool,
-    /// Each message has 40 bytes for a GRH in front.
-    pub datagram: bool,
+pub struct Traits(u8);
+
+impl Traits {
+    /// The port is `ethernet` (X25); the card checks IP `checksums`; each message is a `datagram`,
+    /// with 40 bytes for a GRH in front.
+    pub const fn new(ethernet: bool, checksums: bool, datagram: bool) -> Self {
+        Self(ethernet as u8 | (checksums as u8) << 1 | (datagram as u8 * GRH_BYTES as u8))
+    }
+
+    /// Whether the port is Ethernet.
+    #[inline(always)]
+    pub const fn ethernet(self) -> bool {
+        self.0 & 1 != 0
+    }
+
+    /// Whether the card checks IP checksums.
+    #[inline(always)]
+    pub const fn checksums(self) -> bool {
+        self.0 & 2 != 0
+    }
+
+    /// The bytes in front of each message: 40 or none.
+    #[inline(always)]
+    pub const fn header_bytes(self) -> u32 {
+        self.0 as u32 & GRH_BYTES
+    }
 }
 
 /// The request that a CQE stands for.
@@ -71,9 +93,11 @@ pub(super) struct Found {
 /// The completing half of a work queue.
 #[derive(Debug)]
 pub struct Completer {
-    pub(super) key: Key,
-    /// The oldest outstanding request.
-    oldest: Place,
+    pub(super) number: u32,
+    pub(super) is_send: bool,
+    /// How many requests have been passed over, and on Tavor the slot of the next.
+    passed: u32,
+    oldest: u32,
     offset: u32,
     stride_log: u8,
     pub(super) traits: Traits,
@@ -102,21 +126,26 @@ impl Completer {
         Self { lane, ..Self::plain(key, half.stride, half.ledger.clone()) }
     }
 
-    fn plain(key: Key, stride: u32, ledger: Ledger) -> Self {
-        let (oldest, traits, stride_log) =
-            (Place::default(), Traits::default(), stride.ilog2() as u8);
-        Self { key, oldest, offset: 0, stride_log, traits, ledger, lane: None, chain: None }
-    }
-
-    /// Its name in its CQ.
-    pub fn key(&self) -> Key {
-        self.key
+    pub(super) fn plain(Key { is_send, number }: Key, stride: u32, ledger: Ledger) -> Self {
+        let (traits, stride_log) = (Traits::default(), stride.ilog2() as u8);
+        Self {
+            number,
+            is_send,
+            passed: 0,
+            oldest: 0,
+            offset: 0,
+            stride_log,
+            traits,
+            ledger,
+            lane: None,
+            chain: None,
+        }
     }
 
     /// C14
     pub(super) fn reset(&mut self) {
         if self.lane.is_none() {
-            self.oldest = Place::default();
+            (self.passed, self.oldest) = (0, 0);
             self.ledger.retire(0);
         }
     }
@@ -136,57 +165,68 @@ impl Completer {
     /// those whose ids own something come out one at a time.
     #[inline(always)]
     pub(super) fn find_send(&mut self, family: Family, ids: Ids, wqe: u32) -> Option<Found> {
-        let slots = self.ledger.slots();
-        let mut oldest = self.oldest.within(family, slots);
-        let slot = wqe.wrapping_sub(self.offset) >> self.stride_log;
-        let skipped = match family {
+        let (slots, passed) = (self.ledger.slots(), self.passed);
+        let last = slots.wrapping_sub(1);
+        let named = wqe.wrapping_sub(self.offset) >> self.stride_log;
+        // Only Tavor's rings may have any depth (T15).
+        let oldest = if family == Family::Tavor { self.oldest } else { passed & last };
+        let (mut slot, mut skipped) = match family {
             // X18
-            Family::ConnectX => wqe.wrapping_sub(oldest.counter) & 0xffff,
-            _ if slot >= slots => return None,
-            Family::Arbel => slot.wrapping_sub(oldest.slot) & (slots - 1),
-            Family::Tavor if slot >= oldest.slot => slot - oldest.slot,
-            Family::Tavor => slot + slots - oldest.slot,
+            Family::ConnectX => (wqe & last, wqe.wrapping_sub(passed) & 0xffff),
+            Family::Arbel => (named, named.wrapping_sub(passed) & last),
+            Family::Tavor => {
+                let lap = if named < oldest { slots } else { 0 };
+                (named, named.wrapping_sub(oldest).wrapping_add(lap))
+            }
         };
-        if skipped >= slots {
+        if if family == Family::ConnectX { skipped } else { named } >= slots {
             return None;
         }
-        if ids == Ids::Owned {
-            for _ in 0..skipped {
-                let (id, slot) = (self.ledger.take(oldest.slot)?, oldest.slot);
-                oldest = oldest.ahead(family, slots, 1);
-                if id != 0 {
-                    self.oldest.set(family, oldest);
-                    return Some(Found { id, slot, implied: true });
+        let mut implied = false;
+        if ids == Ids::Owned && skipped != 0 {
+            let mut earlier = oldest;
+            for step in 0..skipped {
+                if self.ledger.id(earlier)? != 0 {
+                    (slot, skipped, implied) = (earlier, step, true);
+                    break;
                 }
+                earlier = if earlier == last { 0 } else { earlier + 1 };
             }
-        } else {
-            oldest = oldest.ahead(family, slots, skipped);
         }
-        self.oldest.set(family, oldest.ahead(family, slots, 1));
-        Some(Found { id: self.id(ids, oldest.slot)?, slot: oldest.slot, implied: false })
+        let id = self.id(ids, slot)?;
+        self.passed = passed.wrapping_add(skipped + 1);
+        if family == Family::Tavor {
+            self.oldest = if slot == last { 0 } else { slot + 1 };
+        }
+        Some(Found { id, slot, implied })
     }
 
     /// Finds a receive and passes over it.
     #[inline(always)]
-    pub(super) fn find_receive(&mut self, family: Family, ids: Ids, wqe: u32) -> Option<Found> {
-        let slots = self.ledger.slots();
-        let slot = if self.lane.is_some() {
-            self.named_slot(family, wqe)
-        } else if family == Family::ConnectX {
-            self.oldest.within(family, slots).slot
-        } else if (wqe as i32) < 0 {
-            // A9
-            std::hint::cold_path();
-            slots.wrapping_sub(1)
-        } else {
-            self.named_slot(family, wqe)
+    pub(super) fn find_receive(
+        &mut self,
+        family: Family,
+        ids: Ids,
+        cqe: &Cqe<impl Source>,
+    ) -> Option<Found> {
+        let last = self.ledger.slots().wrapping_sub(1);
+        let mut slot = match family {
+            Family::ConnectX if self.lane.is_none() => self.passed & last,
+            _ => self.named_slot(family, cqe.wqe()),
         };
+        // A9
+        if family != Family::ConnectX && slot > last && cqe.wqe() == u32::MAX && self.lane.is_none()
+        {
+            std::hint::cold_path();
+            slot = last;
+        }
         let id = self.id(ids, slot)?;
-        self.oldest.counter = self.oldest.counter.wrapping_add(1);
+        self.passed = self.passed.wrapping_add(1);
         Some(Found { id, slot, implied: false })
     }
 
     /// Tavor: the link of the WQE in `slot`, which the poster must not have back yet.
+    #[inline(always)]
     pub(super) fn link(&self, slot: u32) -> Option<Link> {
         Some(Link::decode(self.chain.as_ref()?.slot(slot).load_u64(0)))
     }
@@ -196,7 +236,7 @@ impl Completer {
     pub(super) fn free(&self, is_send: bool, slot: u32) {
         match &self.lane {
             Some(lane) if !is_send => lane.give_back(slot),
-            _ => self.ledger.retire(self.oldest.counter),
+            _ => self.ledger.retire(self.passed),
         }
     }
 

@@ -7,6 +7,7 @@ use gilboa_doorbell::{Cursor, Pages, Ring, Span, barrier};
 use gilboa_wqe::cqe::{self, Cqe, OWNER, OWNER_OFFSET, Source};
 use gilboa_wqe::{Family, signal};
 
+use super::completer::Found;
 use super::table::Table;
 use super::{Bell, Completer, Key, Traits};
 
@@ -30,21 +31,31 @@ impl Source for InRing<'_> {
     }
 }
 
+/// How a request has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// A send queue's has succeeded. If it was unsignalled, the CQE is a later request's.
+    Sent,
+    /// A receive has, on a queue with these traits.
+    Received(Traits),
+    /// It has failed.
+    Failed {
+        /// It was on a send queue.
+        is_send: bool,
+    },
+}
+
 /// A finished request.
 #[derive(Clone, Copy, Debug)]
 pub struct Completed<'a> {
     /// What it was posted with.
     pub id: u64,
-    /// Its CQE, or with `implied` a later request's.
+    /// Its queue pair.
+    pub qp_number: u32,
+    /// How it has ended.
+    pub outcome: Outcome,
+    /// Its CQE.
     pub cqe: Cqe<InRing<'a>>,
-    /// It was on a send queue.
-    pub is_send: bool,
-    /// It failed.
-    pub is_error: bool,
-    /// It is an unsignalled send, which a later completion shows to have succeeded.
-    pub implied: bool,
-    /// Its queue's traits.
-    pub traits: Traits,
 }
 
 /// The outcome of looking at a CQ's next entry.
@@ -68,7 +79,8 @@ pub struct CompletionRing {
     pub(super) consumed: u32,
     /// Tavor: how much of that the card knows.
     pub(super) reported: u32,
-    pub(super) table: Table,
+    /// For receives, and for sends.
+    tables: [Table; 2],
     bell: Bell,
 }
 
@@ -90,7 +102,15 @@ impl CompletionRing {
     /// An empty CQ in an [initialised](Self::initialise) ring.
     pub fn new(family: Family, ring: Ring<{ cqe::BYTES }>, bell: Bell) -> Self {
         let cursor = Cursor::new(ring, 0);
-        Self { cursor, parity: 0, family, consumed: 0, reported: 0, table: Table::new(), bell }
+        Self {
+            cursor,
+            parity: 0,
+            family,
+            consumed: 0,
+            reported: 0,
+            tables: [Table::new(), Table::new()],
+            bell,
+        }
     }
 
     /// The CQ's family.
@@ -107,12 +127,17 @@ impl CompletionRing {
 
     /// Makes a work queue's completions known.
     pub fn attach(&mut self, completer: Completer) -> Result<(), TryReserveError> {
-        self.table.insert(completer)
+        self.table(completer.is_send).insert(completer)
+    }
+
+    #[inline(always)]
+    pub(super) fn table(&mut self, is_send: bool) -> &mut Table {
+        &mut self.tables[usize::from(is_send)]
     }
 
     /// Notes what a queue's receive CQEs mean, now that its port is known.
     pub fn set_traits(&mut self, key: Key, traits: Traits) {
-        if let Some(completer) = self.table.get(key) {
+        if let Some(completer) = self.table(key.is_send).get(key.number) {
             completer.traits = traits;
         }
     }
@@ -137,32 +162,22 @@ impl CompletionRing {
             return Polled::Empty;
         }
         barrier::loads_before_loads();
-        let entry = self.cursor.here();
-        let cqe = Cqe { family, source: InRing(entry) };
-        let (is_send, is_error) = (cqe.is_send(), cqe.is_error());
-        let Some(completer) = self.table.get(Key::of(&cqe, is_send)) else {
+        let cqe = Cqe { family, source: InRing(self.cursor.here()) };
+        // Each usual case gets straight code of its own.
+        let finished = if cqe.is_error() {
+            std::hint::cold_path();
+            finish(&mut self.tables, cqe, ids, cqe.is_send(), true, read)
+        } else if cqe.is_send() {
+            finish(&mut self.tables, cqe, ids, true, false, read)
+        } else {
+            finish(&mut self.tables, cqe, ids, false, false, read)
+        };
+        let Some((value, is_used_up)) = finished else {
             std::hint::cold_path();
             return Polled::Stray;
         };
-        let found = match is_send {
-            true => completer.find_send(family, ids, cqe.wqe()),
-            false => completer.find_receive(family, ids, cqe.wqe()),
-        };
-        let Some(found) = found else {
-            std::hint::cold_path();
-            return Polled::Stray;
-        };
-        let (implied, is_error) = (found.implied, is_error && !found.implied);
-        let chained = family == Family::Tavor && is_error;
-        let link = if chained { completer.link(found.slot) } else { None };
-        completer.free(is_send, found.slot);
-        let traits = completer.traits;
-        let value = read(Completed { id: found.id, cqe, is_send, is_error, implied, traits });
-        match link.and_then(|link| cqe.next_in_chain(link)) {
-            // T10: the entry stays, as the flush of the next WQE.
-            Some(rewritten) => entry.copy_in(0, &rewritten),
-            None if implied => {}
-            None => self.skip(family),
+        if is_used_up {
+            self.skip(family);
         }
         Polled::Done(value)
     }
@@ -203,6 +218,37 @@ impl CompletionRing {
         (self.consumed, self.reported) = (consumed, consumed);
         self.parity = lap_parity(consumed, slots);
     }
+}
+
+/// Hands a CQE's request to `read`, and says whether the CQE stands for no other.
+#[inline(always)]
+fn finish<T>(
+    tables: &mut [Table; 2],
+    cqe: Cqe<InRing<'_>>,
+    ids: Ids,
+    is_send: bool,
+    is_error: bool,
+    read: impl FnOnce(Completed<'_>) -> T,
+) -> Option<(T, bool)> {
+    let (family, qp_number) = (cqe.family, cqe.qp_number());
+    let completer = tables[usize::from(is_send)].get(Key::of(&cqe, is_send).number)?;
+    let Found { id, slot, implied } = match is_send {
+        true => completer.find_send(family, ids, cqe.wqe()),
+        false => completer.find_receive(family, ids, &cqe),
+    }?;
+    let (is_error, traits) = (is_error && !implied, completer.traits);
+    let link = if family == Family::Tavor && is_error { completer.link(slot) } else { None };
+    completer.free(is_send, slot);
+    let outcome = match (is_error, is_send) {
+        (true, _) => Outcome::Failed { is_send },
+        (false, true) => Outcome::Sent,
+        (false, false) => Outcome::Received(traits),
+    };
+    let value = read(Completed { id, qp_number, outcome, cqe });
+    // T10: the entry stays, as the flush of the next WQE.
+    let rewritten = link.and_then(|link| cqe.next_in_chain(link));
+    rewritten.inspect(|entry| cqe.source.0.copy_in(0, entry));
+    Some((value, !implied && rewritten.is_none()))
 }
 
 /// ConnectX: the owner bit of the entry `index` once it is valid (X15).

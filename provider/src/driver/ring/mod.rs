@@ -18,15 +18,13 @@ mod sweep;
 mod table;
 #[cfg(test)]
 mod tests;
-mod window;
 
 pub use completer::{Completer, Key, Traits};
-pub use completion::{Completed, CompletionRing, Ids, InRing, Polled};
+pub use completion::{Completed, CompletionRing, Ids, InRing, Outcome, Polled};
 pub use receive::{ReceiveQueue, ReceiveRun, Receives, Scatter, Unchanged};
 pub use refusal::Refusal;
 pub use send::{Draft, Flags, Operation, Remote, Run, SendQueue};
 pub use shared::{SharedHalf, SharedQueue};
-pub use window::Place;
 
 use gilboa_doorbell::{Record, Uar};
 

@@ -14,11 +14,12 @@ impl SendQueue {
     /// Appends one pointer segment, whose length is not 0.
     #[inline(always)]
     pub fn gather_one(&self, draft: &mut Draft, segment: Segment) -> Result<(), Refusal> {
-        if self.limits.entries == 0 {
+        let Some(room) = draft.slot.span().get(draft.units as usize * UNIT, UNIT) else {
             std::hint::cold_path();
             return Err(Refusal::TooManyEntries { given: 1, most: 0 });
-        }
-        point(self.ring.slot(draft.place.slot), draft.units, segment);
+        };
+        point(room, 0, segment);
+
         draft.units += 1;
         draft.self_contained = draft.opcode == Opcode::Read;
         Ok(())
@@ -30,7 +31,7 @@ impl SendQueue {
         let units = match list {
             [only] if only.is_ordinary() => return self.gather_one(draft, only.segment()),
             [] => 0,
-            _ => self.gather_many(family, draft.place.slot, draft.opcode, draft.units, list)?,
+            _ => self.gather_many(family, draft.slot.span(), draft.opcode, draft.units, list)?,
         };
         draft.units += units;
         draft.self_contained = match draft.opcode {
@@ -44,7 +45,7 @@ impl SendQueue {
     fn gather_many(
         &self,
         family: Family,
-        slot: u32,
+        wqe: Span<'_>,
         opcode: Opcode,
         before: u32,
         list: &[Sge],
@@ -67,7 +68,7 @@ impl SendQueue {
         let count = used.clone().count() as u32;
         // X5: last to first, so that a chunk is whole before its stamp goes.
         for (unit, entry) in (before..before + count).rev().zip(used.rev()) {
-            point(self.ring.slot(slot), unit, entry.segment());
+            point(wqe, unit, entry.segment());
         }
         Ok(count)
     }
@@ -79,7 +80,8 @@ impl SendQueue {
         if bytes.is_empty() {
             return Ok(());
         }
-        let wqe = self.ring.slot(draft.place.slot);
+        let slot = draft.slot;
+        let wqe = slot.span();
         let mut header = draft.units as usize * UNIT;
         let mut rest = bytes;
         if family == Family::ConnectX {
@@ -111,7 +113,8 @@ impl SendQueue {
         if total == 0 {
             return Ok(draft);
         }
-        let wqe = self.ring.slot(draft.place.slot);
+        let slot = draft.slot;
+        let wqe = slot.span();
         let boundary = if self.family() == Family::ConnectX { CHUNK } else { wqe.length() };
         let mut header = draft.units as usize * UNIT;
         let mut end = header + INLINE_HEADER;

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use gilboa_doorbell::{Ledger, Pages, Ring, Span, barrier};
+use gilboa_doorbell::{Ledger, Pages, Producer, Ring, Span, barrier};
 use gilboa_wqe::geometry::Extent;
 use gilboa_wqe::receive::{self, MAX_PER_DOORBELL, list_offset};
 use gilboa_wqe::segment::{END_OF_LIST, MAX_ENTRY_BYTES, Segment, Sge};
 use gilboa_wqe::{Family, UNIT, signal};
 
 use super::refusal::shown;
-use super::window::Window;
+
 use super::{Bell, Refusal};
 
 /// Where a message is to be put.
@@ -59,20 +59,24 @@ impl Scatter for &[Sge] {
     }
 }
 
+/// The room for a list's only segment, and for its end marker if one is wanted and there is room.
+#[inline(always)]
+fn room_for_one(
+    wqe: Span<'_>,
+    offset: usize,
+    terminated: bool,
+) -> Result<(Span<'_>, Option<Span<'_>>), Refusal> {
+    let first = wqe.get(offset, UNIT).ok_or(Refusal::TooManyEntries { given: 1, most: 0 })?;
+    Ok((first, wqe.get(offset + UNIT, UNIT).filter(|_| terminated)))
+}
+
 /// One pointer segment, ready made.
 impl Scatter for Segment {
     #[inline(always)]
-    fn write(
-        self,
-        wqe: Span<'_>,
-        offset: usize,
-        most: u32,
-        terminated: bool,
-    ) -> Result<u32, Refusal> {
-        wqe.write(offset, self);
-        if terminated && most > 1 {
-            wqe.write(offset + UNIT, END_OF_LIST);
-        }
+    fn write(self, wqe: Span<'_>, offset: usize, _: u32, terminated: bool) -> Result<u32, Refusal> {
+        let (first, end) = room_for_one(wqe, offset, terminated)?;
+        first.write(0, self);
+        end.inspect(|end| end.write(0, END_OF_LIST));
         Ok(1)
     }
 }
@@ -84,21 +88,13 @@ pub struct Unchanged(pub Segment);
 
 impl Scatter for Unchanged {
     #[inline(always)]
-    fn write(
-        self,
-        wqe: Span<'_>,
-        offset: usize,
-        most: u32,
-        terminated: bool,
-    ) -> Result<u32, Refusal> {
-        let holds = |offset: usize, segment: Segment| {
-            (wqe.load_u64(offset) ^ segment[0]) | (wqe.load_u64(offset + 8) ^ segment[1]) == 0
-        };
-        if !holds(offset, self.0) {
-            wqe.write(offset, self.0);
+    fn write(self, wqe: Span<'_>, offset: usize, _: u32, terminated: bool) -> Result<u32, Refusal> {
+        let (first, end) = room_for_one(wqe, offset, terminated)?;
+        if first.load_u64(8) != self.0[1] || first.load_u64(0) != self.0[0] {
+            first.write(0, self.0);
         }
-        if terminated && most > 1 && wqe.load_u64(offset + UNIT) != END_OF_LIST[0] {
-            wqe.write(offset + UNIT, END_OF_LIST);
+        if let Some(end) = end.filter(|end| end.load_u64(0) != END_OF_LIST[0]) {
+            end.write(0, END_OF_LIST);
         }
         Ok(1)
     }
@@ -108,40 +104,48 @@ impl Scatter for Unchanged {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ReceiveRun {
     count: u32,
-    /// Tavor: the first one's offset and size.
-    offset: u32,
+    /// Tavor: the first one's offset and size. Else: how many receives there have been in all.
+    place: u32,
     units: u32,
 }
 
 impl ReceiveRun {
-    /// Counts a WQE. Tavor is rung as soon as a doorbell is full, and then no more (T3, T4).
+    /// Counts a WQE, which is the queue's `posted`th. Tavor is rung as soon as a doorbell is full,
+    /// and then no more (T3, T4).
     #[inline(always)]
-    pub(super) fn add(&mut self, family: Family, bell: &Bell, offset: u32, units: u32) {
+    pub(super) fn add(
+        &mut self,
+        family: Family,
+        bell: &Bell,
+        posted: u32,
+        offset: u32,
+        units: u32,
+    ) {
         if family != Family::Tavor {
-            self.count = 1;
+            (self.count, self.place) = (1, posted);
             return;
         }
         if self.count == 0 {
-            (self.offset, self.units) = (offset, units);
+            (self.place, self.units) = (offset, units);
         }
         self.count += 1;
         if self.count == MAX_PER_DOORBELL {
             std::hint::cold_path();
-            std::mem::take(self).ring(family, bell, 0);
+            std::mem::take(self).ring(family, bell);
         }
     }
 
-    /// `posted` counts all receives so far; it is all that the later families need (A4).
     #[inline(always)]
-    pub(super) fn ring(self, family: Family, bell: &Bell, posted: u32) {
+    pub(super) fn ring(self, family: Family, bell: &Bell) {
         if self.count == 0 {
             return;
         }
         if family == Family::Tavor {
-            let doorbell = signal::tavor_receive(self.offset, self.units, bell.number, self.count);
+            let doorbell = signal::tavor_receive(self.place, self.units, bell.number, self.count);
             bell.uar.ring_64::<{ signal::RECEIVE_REGISTER }>(doorbell);
         } else {
-            bell.record.announce(signal::queue_record(posted));
+            // A4
+            bell.record.announce(signal::queue_record(self.place));
         }
     }
 }
@@ -150,6 +154,9 @@ impl ReceiveRun {
 pub trait Receives {
     /// The queue's family.
     fn family(&self) -> Family;
+
+    /// The most scatter entries of one receive.
+    fn entries(&self) -> u32;
 
     /// Adds a receive to a run.
     fn push(
@@ -181,8 +188,7 @@ pub(super) fn clear_list(wqe: Span<'_>) {
 /// The posting half of a receive queue.
 #[derive(Debug)]
 pub struct ReceiveQueue {
-    ring: Ring<UNIT>,
-    window: Window,
+    producer: Producer<UNIT>,
     entries: u32,
     bell: Bell,
     family: Family,
@@ -212,26 +218,23 @@ impl ReceiveQueue {
         bell: Bell,
     ) -> Self {
         let ring = Ring::new(pages, offset, slots, stride);
-        Self { ring, window: Window::new(ledger, slots), entries, bell, family }
+        Self { producer: Producer::new(ring, ledger, slots), entries, bell, family }
     }
 
     /// Empties the queue of a QP that has gone to RESET (C14).
     pub fn reset(&mut self) {
-        self.window.reset();
+        self.producer.reset();
         self.bell.record.announce(0);
     }
 
     /// How many receives have been posted and not yet completed.
     pub fn outstanding(&self) -> u32 {
-        self.window.outstanding()
+        self.producer.outstanding()
     }
 
     /// The slot of the receive that was posted `age` receives before the latest.
     pub fn posted(&self, age: u32) -> Option<(u32, Span<'_>)> {
-        let slots = self.ring.slots();
-        let steps = slots.checked_sub(age.checked_add(1)?)?;
-        let slot = self.window.head.ahead(self.family, slots, steps).slot;
-        Some((slot, self.ring.slot(slot)))
+        self.producer.filled(age)
     }
 }
 
@@ -239,6 +242,11 @@ impl Receives for ReceiveQueue {
     #[inline(always)]
     fn family(&self) -> Family {
         self.family
+    }
+
+    #[inline(always)]
+    fn entries(&self) -> u32 {
+        self.entries
     }
 
     #[inline(always)]
@@ -250,30 +258,26 @@ impl Receives for ReceiveQueue {
         list: impl Scatter,
     ) -> Result<(), Refusal> {
         debug_assert_eq!(family, self.family);
-        let slots = self.ring.slots();
-        let place = self.window.head.within(family, slots);
-        if !self.window.has_room(place.counter) {
-            std::hint::cold_path();
-            return Err(Refusal::Full { capacity: slots });
-        }
-        let wqe = self.ring.slot(place.slot);
+        // SAFETY: the slot does not leave this method.
+        let Some(slot) = (unsafe { self.producer.vacancy() }) else {
+            return Err(Refusal::Full { capacity: self.producer.capacity() });
+        };
         // T2: Tavor's list ends by its size.
         let sized = family == Family::Tavor;
-        let units = 1 + list.write(wqe, list_offset(family), self.entries, !sized)?;
-        self.window.head.set(family, place.ahead(family, slots, 1));
-        self.window.ledger.enter(place.slot, id);
+        let previous = self.producer.ring().slot(slot.index().wrapping_sub(1));
+        let units = 1 + list.write(slot.span(), list_offset(family), self.entries, !sized)?;
         if sized {
-            wqe.store_u32(receive::SIZE_OFFSET, receive::successor(0));
+            slot.span().store_u32(receive::SIZE_OFFSET, receive::successor(0));
             barrier::stores_before_stores();
-            let previous = self.ring.slot(place.previous_slot(slots));
             previous.store_u32(receive::SIZE_OFFSET, receive::successor(units));
         }
-        run.add(family, &self.bell, place.slot * self.ring.stride(), units);
+        self.producer.fill(&slot, id);
+        run.add(family, &self.bell, slot.counter().wrapping_add(1), slot.offset(), units);
         Ok(())
     }
 
     #[inline(always)]
     fn ring(&mut self, family: Family, run: ReceiveRun) {
-        run.ring(family, &self.bell, self.window.head.counter);
+        run.ring(family, &self.bell);
     }
 }

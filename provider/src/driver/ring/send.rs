@@ -5,14 +5,13 @@
 
 use std::sync::Arc;
 
-use gilboa_doorbell::{BlueFlame, Ledger, Pages, Ring, Span};
+use gilboa_doorbell::{BlueFlame, Ledger, Pages, Producer, Ring, Span, Vacancy};
 use gilboa_wqe::address::{AddressVector, DATAGRAM_UNITS};
 use gilboa_wqe::geometry::{Capacity, Extent, headroom};
 use gilboa_wqe::segment::{self, Bind};
 use gilboa_wqe::send::{self, DBD, FENCE, MAX_UNITS, Opcode};
 use gilboa_wqe::{CHUNK, Family, Transport, UNIT, join, pair, signal};
 
-use super::window::{Place, Window};
 use super::{Bell, Refusal};
 
 /// How a request is to be carried out, by the bits of `ibv_send_flags`.
@@ -77,9 +76,7 @@ impl Operation {
 /// A WQE that is being built.
 #[derive(Clone, Copy, Debug)]
 pub struct Draft {
-    /// What its completion will carry.
-    pub id: u64,
-    pub(super) place: Place,
+    pub(super) slot: Vacancy<CHUNK>,
     pub(super) opcode: Opcode,
     pub(super) units: u32,
     /// The card needs nothing more from memory to start it, so BlueFlame saves it a fetch (X9).
@@ -93,6 +90,19 @@ pub struct Draft {
 }
 
 impl Draft {
+    /// The index of its slot.
+    #[inline(always)]
+    pub fn index(&self) -> u32 {
+        self.slot.index()
+    }
+
+    /// Gives a datagram its destination.
+    #[inline(always)]
+    pub fn address(&mut self, vector: &AddressVector, qp_number: u32, qkey: u32) {
+        self.slot.span().write(UNIT, vector.route);
+        self.slot.span().write(3 * UNIT, [pair(qp_number, qkey), vector.ethernet]);
+    }
+
     /// Asks for a completion after all.
     #[inline(always)]
     pub fn signal(&mut self, family: Family) {
@@ -122,23 +132,17 @@ impl Draft {
 #[derive(Clone, Copy, Debug)]
 #[must_use = "the card does not look at a run until it is rung"]
 pub struct Run {
-    first: Place,
+    /// Its offset on Tavor, and on Arbel the count of requests before it.
+    place: u32,
     opcode: Opcode,
     size: u32,
-}
-
-impl Run {
-    #[inline(always)]
-    fn of(first: &Draft) -> Self {
-        Self { first: first.place, opcode: first.opcode, size: first.size() }
-    }
+    count: u32,
 }
 
 /// The posting half of a send queue.
 #[derive(Debug)]
 pub struct SendQueue {
-    pub(super) ring: Ring<CHUNK>,
-    window: Window,
+    producer: Producer<CHUNK>,
     /// The flags word for each combination of signalled and solicited, in memory order.
     flags: [u32; 4],
     pub(super) limits: Limits,
@@ -178,8 +182,11 @@ impl SendQueue {
         });
         let blueflame_units = blueflame.as_ref().map_or(0, |register| register.capacity() / UNIT);
         Self {
-            ring: Ring::new(pages, extent.offset, extent.slots, extent.stride),
-            window: Window::new(ledger, 0),
+            producer: Producer::new(
+                Ring::new(pages, extent.offset, extent.slots, extent.stride),
+                ledger,
+                0,
+            ),
             flags,
             limits: Limits {
                 requests: capacity.sends,
@@ -220,15 +227,15 @@ impl SendQueue {
 
     /// Empties the queue of a QP that has gone to RESET (C14, X2).
     pub fn reset(&mut self) {
-        self.window.reset();
-        self.window.set_capacity(0);
+        self.producer.reset();
+        self.producer.set_capacity(0);
         self.bell.record.announce(0);
-        Self::clear(self.family, &self.ring, self.offset);
+        Self::clear(self.family, self.producer.ring(), self.offset);
     }
 
     /// Lets the queue take requests: its QP has reached RTS, or an error state that flushes them.
     pub fn open(&mut self) {
-        self.window.set_capacity(self.limits.requests);
+        self.producer.set_capacity(self.limits.requests);
     }
 
     /// Says whether the QP's port can fill in checksums.
@@ -244,54 +251,41 @@ impl SendQueue {
 
     /// How many requests have been posted and not yet retired.
     pub fn outstanding(&self) -> u32 {
-        self.window.outstanding()
+        self.producer.outstanding()
     }
 
     /// The slot of the request that was posted `age` requests before the latest.
     pub fn posted(&self, age: u32) -> Option<(u32, Span<'_>)> {
-        let slots = self.ring.slots();
-        let steps = slots.checked_sub(age.checked_add(1)?)?;
-        let slot = self.head(self.family).ahead(self.family, slots, steps).slot;
-        Some((slot, self.ring.slot(slot)))
+        self.producer.filled(age)
     }
 
-    /// The place of the next request.
+    /// Starts a WQE in the next free slot. It gets that slot by [`Self::accept`].
+    ///
+    /// # Safety
+    /// The draft is used only while this queue lives.
     #[inline(always)]
-    pub fn head(&self, family: Family) -> Place {
-        debug_assert_eq!(family, self.family);
-        self.window.head.within(family, self.ring.slots())
-    }
-
-    /// The place that follows a draft.
-    #[inline(always)]
-    pub fn after(&self, family: Family, draft: &Draft) -> Place {
-        draft.place.ahead(family, self.ring.slots(), 1)
-    }
-
-    /// Starts a WQE at `place`: the head, or the place after the latest unpublished draft.
-    #[inline(always)]
-    pub fn begin(
+    pub unsafe fn begin(
         &mut self,
         (family, transport): (Family, Transport),
-        place: Place,
-        id: u64,
         operation: Operation,
         Flags(flags): Flags,
     ) -> Result<Draft, Refusal> {
+        debug_assert_eq!(family, self.family);
+
         let opcode = operation.opcode();
         if !opcode.suits(family, transport) {
             std::hint::cold_path();
             return Err(Refusal::Unsuitable { opcode });
         }
-        if !self.window.has_room(place.counter) {
+        // SAFETY: the caller's promise.
+        let Some(slot) = (unsafe { self.producer.vacancy() }) else {
             std::hint::cold_path();
             let capacity = self.limits.requests;
-            let open = self.window.capacity() == capacity;
+            let open = self.producer.capacity() == capacity;
             return Err(if open { Refusal::Full { capacity } } else { Refusal::NotReady });
-        }
+        };
         let mut draft = Draft {
-            id,
-            place,
+            slot,
             opcode,
             units: if transport == Transport::Ud { 1 + DATAGRAM_UNITS } else { 1 },
             self_contained: false,
@@ -308,14 +302,15 @@ impl SendQueue {
             }
             draft.flags |= send::CHECKSUMS.to_be();
         }
-        self.describe(&mut draft, operation);
+        Self::describe(&mut draft, operation);
         Ok(draft)
     }
 
     /// Writes the segments that come before the data. All lie in the first chunk.
     #[inline(always)]
-    fn describe(&self, draft: &mut Draft, operation: Operation) {
-        let wqe = self.ring.slot(draft.place.slot);
+    fn describe(draft: &mut Draft, operation: Operation) {
+        let slot = draft.slot;
+        let wqe = slot.span();
         let remote = |remote: Remote| segment::remote(remote.address, remote.key);
         let mut append = |segment| {
             wqe.write(draft.units as usize * UNIT, segment);
@@ -350,12 +345,11 @@ impl SendQueue {
         }
     }
 
-    /// Gives a datagram its destination.
+    /// Gives the latest draft its slot, and its completion the `id`. It must then be published, in
+    /// turn, or abandoned.
     #[inline(always)]
-    pub fn address(&self, draft: &Draft, vector: &AddressVector, qp_number: u32, qkey: u32) {
-        let wqe = self.ring.slot(draft.place.slot);
-        wqe.write(UNIT, vector.route);
-        wqe.write(3 * UNIT, [pair(qp_number, qkey), vector.ethernet]);
+    pub fn accept(&mut self, draft: &Draft, id: u64) {
+        self.producer.fill(&draft.slot, id);
     }
 
     /// Must be called for a draft that waits while more than one other is built after it. Those may
@@ -366,118 +360,122 @@ impl SendQueue {
         draft.headroom_kept = true;
     }
 
-    /// Takes back a draft that will not be published: its chunks must look unwritten again (X4).
-    pub fn abandon(&self, draft: &Draft) {
-        if self.family == Family::ConnectX {
-            let wqe = self.ring.slot(draft.place.slot);
-            stamp(wqe, wqe.length());
+    /// Takes back the latest drafts, none of which is published. Their chunks must look unwritten
+    /// again (X4).
+    pub fn abandon(&mut self, drafts: &[Draft]) {
+        drafts.iter().take(1).for_each(|first| self.producer.rewind(&first.slot));
+        for draft in drafts.iter().filter(|_| self.family == Family::ConnectX) {
+            stamp(draft.slot.span(), usize::MAX);
         }
     }
 
-    /// Publishes the draft at the head and rings for it alone, through BlueFlame if that helps.
+    /// Publishes a draft and rings for it alone, through BlueFlame if that helps.
     #[inline(always)]
     pub fn post(&mut self, family: Family, draft: Draft) {
         if family == Family::ConnectX
             && draft.self_contained
             && draft.units <= self.limits.blueflame_units
         {
-            let identity = send::blueflame_identity(draft.place.counter, self.bell.number);
+            let identity = send::blueflame_identity(draft.slot.counter(), self.bell.number);
             self.publish(family, &draft, 0, identity);
             if let Some(register) = &self.blueflame {
-                register.send(self.ring.slot(draft.place.slot), draft.units as usize * UNIT);
+                register.send(draft.slot.span(), draft.units as usize * UNIT);
             }
         } else {
+            let run = self.run_of(family, &draft);
             self.publish(family, &draft, DBD, 0);
-            self.ring(family, Run::of(&draft));
+            self.ring(family, run);
         }
         self.keep_headroom(family, &draft);
     }
 
-    /// Publishes the draft at the head as the first of a run.
+    /// Publishes a draft as the first of a run.
     #[inline(always)]
     pub fn start(&mut self, family: Family, draft: Draft) -> Run {
         self.publish(family, &draft, DBD, 0);
         self.keep_headroom(family, &draft);
-        Run::of(&draft)
+        self.run_of(family, &draft)
     }
 
-    /// Publishes the draft at the head as the next of a run.
+    /// Publishes a draft as the next of a run.
     #[inline(always)]
     pub fn extend(&mut self, family: Family, run: &mut Run, draft: Draft) {
-        let count = draft.place.counter.wrapping_sub(run.first.counter);
-        if family == Family::Arbel && count == signal::MAX_PER_SEND_DOORBELL {
+        if family == Family::Arbel && run.count == signal::MAX_PER_SEND_DOORBELL {
             // A3
             std::hint::cold_path();
             self.ring(family, *run);
-            *run = self.start(family, draft);
-        } else {
-            // T5: only Arbel counts every WQE as a doorbell.
-            self.publish(family, &draft, if family == Family::Arbel { DBD } else { 0 }, 0);
-            self.keep_headroom(family, &draft);
+            *run = Run { count: 0, ..self.run_of(family, &draft) };
         }
+        run.count += 1;
+        // T5: only Arbel counts every WQE as a doorbell.
+        self.publish(family, &draft, if family == Family::Arbel { DBD } else { 0 }, 0);
+        self.keep_headroom(family, &draft);
     }
 
     /// Rings the doorbell for a run.
     #[inline(always)]
-    pub fn ring(&mut self, family: Family, Run { first, opcode, size }: Run) {
+    pub fn ring(&mut self, family: Family, Run { place, opcode, size, count }: Run) {
         let Bell { number, record, uar } = &self.bell;
         let doorbell = match family {
             Family::ConnectX => {
                 let doorbell = signal::connectx_send(*number);
                 return uar.ring_32::<{ signal::CONNECTX_SEND_REGISTER }>(doorbell);
             }
-            Family::Tavor => signal::tavor_send(self.offset_of(first.slot), opcode, size, *number),
+            Family::Tavor => signal::tavor_send(place, opcode, size, *number),
             // A2
             Family::Arbel => {
-                let posted = self.window.head.counter;
-                record.announce(signal::queue_record(posted));
-                let count = posted.wrapping_sub(first.counter);
-                signal::arbel_send(first.counter, count, opcode, size, *number)
+                record.announce(signal::queue_record(place.wrapping_add(count)));
+                signal::arbel_send(place, count, opcode, size, *number)
             }
         };
         uar.ring_64::<{ signal::SEND_REGISTER }>(doorbell);
     }
 
+    #[inline(always)]
+    fn run_of(&self, family: Family, first: &Draft) -> Run {
+        let place = if family == Family::Tavor {
+            self.offset + first.slot.offset()
+        } else {
+            first.slot.counter()
+        };
+        Run { place, opcode: first.opcode, size: first.size(), count: 1 }
+    }
+
     /// Completes a WQE's first unit, and hands the WQE over in one store: its owner word on ConnectX
     /// (X1), its predecessor's link on the others (T6).
     #[inline(always)]
-    fn publish(&mut self, family: Family, draft: &Draft, doorbell_bit: u32, identity: u64) {
-        let (Draft { place, opcode, .. }, slots) = (*draft, self.ring.slots());
-        debug_assert_eq!(place, self.head(family));
-        self.window.head.set(family, place.ahead(family, slots, 1));
-        self.window.ledger.enter(place.slot, draft.id);
-        let wqe = self.ring.slot(place.slot);
-        wqe.write(8, [join(draft.flags, draft.immediate)]);
+    fn publish(&self, family: Family, draft: &Draft, doorbell_bit: u32, identity: u64) {
+        let (Draft { slot, opcode, .. }, ring) = (*draft, self.producer.ring());
+        let wqe = slot.span();
         if family == Family::ConnectX {
-            let odd_lap = place.counter & slots != 0;
-            return wqe.hand_over(0, send::ownership(odd_lap, opcode, draft.size()) | identity);
+            let ownership = send::ownership(slot.lap() & ring.slots() != 0, opcode, draft.size());
+            wqe.write(8, [join(draft.flags, draft.immediate)]);
+            return wqe.hand_over(0, ownership | identity);
         }
+        let link = send::link(self.offset + slot.offset(), opcode, draft.size() | doorbell_bit);
+        let previous = ring.slot(slot.index().wrapping_sub(1));
+        wqe.write(8, [join(draft.flags, draft.immediate)]);
         if family == Family::Tavor {
             // T5
             wqe.store_u64(0, 0);
         }
-        let link = send::link(self.offset_of(place.slot), opcode, draft.size() | doorbell_bit);
-        self.ring.slot(place.previous_slot(slots)).hand_over(0, link);
+        previous.hand_over(0, link);
     }
 
-    /// Stamps the WQE that this one brings within the card's reach (X3). A WQE of one
-    /// chunk has nothing to stamp, and a longer one only the chunks that it used last time (X4).
+    /// Stamps the WQE that this one brings within the card's reach (X3). A WQE of one chunk has
+    /// nothing to stamp, and a longer one only the chunks that it used last time (X4).
     #[inline(always)]
     fn keep_headroom(&self, family: Family, draft: &Draft) {
-        if family == Family::ConnectX && self.ring.stride() as usize > CHUNK && !draft.headroom_kept
-        {
-            let counter = draft.place.counter.wrapping_add(self.headroom);
-            let wqe = self.ring.slot(counter & (self.ring.slots() - 1));
-            wqe.store_u32(CHUNK, send::STAMP);
-            if wqe.length() > 2 * CHUNK {
-                stamp(wqe, (u32::from(wqe.load_u8(7)) & MAX_UNITS) as usize * UNIT);
+        if family == Family::ConnectX && !draft.headroom_kept {
+            let ring = self.producer.ring();
+            if ring.stride() as usize >= 2 * CHUNK {
+                let wqe = ring.wrapped(draft.slot.index() + self.headroom);
+                wqe.store_u32(CHUNK, send::STAMP);
+                if wqe.length() > 2 * CHUNK {
+                    stamp(wqe, (u32::from(wqe.load_u8(7)) & MAX_UNITS) as usize * UNIT);
+                }
             }
         }
-    }
-
-    #[inline(always)]
-    fn offset_of(&self, slot: u32) -> u32 {
-        self.offset + slot * self.ring.stride()
     }
 }
 
@@ -485,8 +483,8 @@ impl SendQueue {
 #[inline(always)]
 fn stamp(wqe: Span<'_>, used: usize) {
     let mut chunk = CHUNK;
-    while chunk < used.min(wqe.length()) {
-        wqe.store_u32(chunk, send::STAMP);
+    while let Some(word) = wqe.get(chunk, 4).filter(|_| chunk < used) {
+        word.store_u32(0, send::STAMP);
         chunk += CHUNK;
     }
 }

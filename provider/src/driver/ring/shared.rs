@@ -90,6 +90,11 @@ impl Receives for SharedQueue {
     }
 
     #[inline(always)]
+    fn entries(&self) -> u32 {
+        self.entries
+    }
+
+    #[inline(always)]
     fn push(
         &mut self,
         family: Family,
@@ -115,12 +120,12 @@ impl Receives for SharedQueue {
         } else {
             self.posted = self.posted.wrapping_add(1);
         }
-        run.add(family, &self.bell, slot * stride, 0);
+        run.add(family, &self.bell, self.posted, slot.wrapping_mul(stride), 0);
         Ok(())
     }
 
     #[inline(always)]
     fn ring(&mut self, family: Family, run: ReceiveRun) {
-        run.ring(family, &self.bell, self.posted);
+        run.ring(family, &self.bell);
     }
 }

@@ -47,7 +47,9 @@ impl CompletionRing {
         for ahead in (0..self.pending()).rev() {
             let Some(cqe) = self.peek(ahead) else { continue };
             if Key::of(&cqe, cqe.is_send()) == key {
-                self.table.get(key).inspect(|completer| completer.discard(&cqe));
+                self.table(key.is_send)
+                    .get(key.number)
+                    .inspect(|completer| completer.discard(&cqe));
                 removed += 1;
             } else if removed > 0 {
                 self.put(&self.cursor, self.consumed.wrapping_add(ahead + removed), cqe);
@@ -62,7 +64,7 @@ impl CompletionRing {
     /// Empties a queue whose QP has gone to RESET.
     pub fn reset(&mut self, key: Key) {
         self.clean(key);
-        if let Some(completer) = self.table.get(key) {
+        if let Some(completer) = self.table(key.is_send).get(key.number) {
             completer.reset();
         }
     }
@@ -70,7 +72,7 @@ impl CompletionRing {
     /// Forgets a queue that has been destroyed.
     pub fn detach(&mut self, key: Key) {
         self.clean(key);
-        self.table.remove(key);
+        self.table(key.is_send).remove(key.number);
     }
 
     /// Carries the waiting entries over to the ring that the card has begun to write.

@@ -194,20 +194,21 @@ impl Card {
 }
 
 impl Pair {
-    fn draft(&mut self, id: u64, operation: Operation, flags: u32) -> Result<Draft, Refusal> {
-        let family = self.send.family();
-        self.send.begin(
-            (family, Transport::Rc),
-            self.send.head(family),
-            id,
-            operation,
-            Flags(flags),
-        )
+    fn draft(&mut self, operation: Operation, flags: u32) -> Result<Draft, Refusal> {
+        // SAFETY: no test keeps a draft for longer than its pair.
+        unsafe { self.send.begin((self.send.family(), Transport::Rc), operation, Flags(flags)) }
+    }
+
+    fn accepted(&mut self, operation: Operation, flags: u32) -> Draft {
+        let draft = self.draft(operation, flags).unwrap();
+        self.send.accept(&draft, 0);
+        draft
     }
 
     fn post_send(&mut self, id: u64) -> Result<(), Refusal> {
-        let (family, mut draft) = (self.send.family(), self.draft(id, Operation::Send, 0)?);
+        let (family, mut draft) = (self.send.family(), self.draft(Operation::Send, 0)?);
         self.send.gather(family, &mut draft, &[ENTRY])?;
+        self.send.accept(&draft, id);
         self.send.post(family, draft);
         Ok(())
     }

@@ -5,7 +5,7 @@ const DATA: [u32; 4] = [0x99, 0xaabb_ccdd, 0x1122_3344, 0x5566_7788];
 fn post_fenced_write(pair: &mut Pair) {
     let remote = Remote { address: 0x0102_0304_0506_0708, key: 0x0a0b_0c0d };
     let operation = Operation::WriteWithImmediate(remote, 0xfeed_f00d_u32.to_be());
-    let mut draft = pair.draft(1, operation, Flags::SIGNALLED | Flags::FENCE).unwrap();
+    let mut draft = pair.accepted(operation, Flags::SIGNALLED | Flags::FENCE);
     pair.send.gather(pair.send.family(), &mut draft, &[ENTRY]).unwrap();
     pair.send.post(pair.send.family(), draft);
 }
@@ -44,7 +44,7 @@ fn blueflame_gets_whole_blocks_in_alternate_halves_of_each_qps_own_register() {
     let mut pairs = [card.rc(0x48, 4), card.rc(0x49, 4)];
     for (which, counter) in [(0, 0), (0, 1), (1, 0)] {
         let pair = &mut pairs[which];
-        let mut draft = pair.draft(0, Operation::Send, 0).unwrap();
+        let mut draft = pair.accepted(Operation::Send, 0);
         pair.send.inline(Family::ConnectX, &mut draft, b"12345").unwrap();
         pair.send.post(Family::ConnectX, draft);
         let copy = card.register(page_size() + which * 512 + counter as usize * 256, 16);
@@ -83,7 +83,7 @@ fn inline_data_of_every_length_arrives_whole_however_it_is_split() {
             } else {
                 Operation::Send
             };
-            let mut draft = pair.draft(0, operation, 0).unwrap();
+            let mut draft = pair.draft(operation, 0).unwrap();
             if random.bool() {
                 pair.send.inline(family, &mut draft, &bytes).unwrap();
             } else {
@@ -97,7 +97,7 @@ fn inline_data_of_every_length_arrives_whole_however_it_is_split() {
                 bytes
             );
         }
-        let mut draft = pair.draft(0, Operation::Send, 0).unwrap();
+        let mut draft = pair.accepted(Operation::Send, 0);
         let refusal = Refusal::InlineTooLong { given: most as u32 + 1, most: most as u32 };
         assert_eq!(pair.send.inline(family, &mut draft, &vec![0; most + 1]), Err(refusal));
     }
@@ -112,20 +112,18 @@ fn the_headroom_stays_stamped_whatever_was_posted_before() {
             card.pair(1, Transport::Rc, Capacity { sends: 40, inline, ..Default::default() });
         let (slots, stride, mut posted) = (pair.layout.send.slots, pair.layout.send.stride, 0);
         for _ in 0..200 {
-            let (mut place, mut drafts) = (pair.send.head(family), Vec::new());
+            let mut drafts = Vec::new();
             for _ in 0..random.u32(1..=40) {
-                let mut draft = pair
-                    .send
-                    .begin((family, Transport::Rc), place, 0, Operation::Send, Flags(0))
-                    .unwrap();
+                let mut draft = pair.accepted(Operation::Send, 0);
+
                 pair.send.hold_back(family, &mut draft);
                 let bytes = vec![0x5a; random.usize(1..=inline as usize)];
                 pair.send.inline(family, &mut draft, &bytes).unwrap();
-                place = pair.send.after(family, &draft);
+
                 drafts.push((draft, bytes));
             }
             if random.u8(..4) == 0 {
-                drafts.iter().for_each(|(draft, _)| pair.send.abandon(draft));
+                pair.send.abandon(&drafts.iter().map(|(draft, _)| *draft).collect::<Vec<_>>());
             } else {
                 let mut run = pair.send.start(family, drafts[0].0);
                 drafts[1..]
@@ -133,7 +131,7 @@ fn the_headroom_stays_stamped_whatever_was_posted_before() {
                     .for_each(|(draft, _)| pair.send.extend(family, &mut run, *draft));
                 pair.send.ring(family, run);
                 for (draft, bytes) in &drafts {
-                    let wqe = pair.send_slot(draft.place.slot);
+                    let wqe = pair.send_slot(draft.index());
                     assert_eq!(&inline_payload(family, wqe, 16, draft.units as usize), bytes);
                 }
                 posted += drafts.len() as u32;
@@ -160,7 +158,7 @@ fn empty_entries_are_left_out_and_two_gibibytes_count_as_zero() {
         let wanted =
             Capacity { sends: 1, receives: 1, send_entries: 3, receive_entries: 3, inline: 0 };
         let mut pair = card.pair(1, Transport::Rc, wanted);
-        let mut draft = pair.draft(0, Operation::Send, 0).unwrap();
+        let mut draft = pair.accepted(Operation::Send, 0);
         pair.send.gather(family, &mut draft, &list).unwrap();
         let expected = [DATA, [0, DATA[1], DATA[2], DATA[3]]].concat();
         assert_eq!((draft.units, &words(pair.send_slot(0), 12)[4..]), (3, &expected[..]));
@@ -192,10 +190,10 @@ fn long_lists_are_rung_in_parts() {
 
     let mut card = Card::new(Family::Arbel, 16);
     let mut pair = card.rc(5, 512);
-    let first = pair.draft(0, Operation::Send, 0).unwrap();
+    let first = pair.accepted(Operation::Send, 0);
     let mut run = pair.send.start(Family::Arbel, first);
     for _ in 1..300 {
-        let draft = pair.draft(0, Operation::Send, 0).unwrap();
+        let draft = pair.accepted(Operation::Send, 0);
         pair.send.extend(Family::Arbel, &mut run, draft);
     }
     assert_eq!(card.register(0x10, 2), [255 << 24 | 0x0a, 0x501], "A3");
