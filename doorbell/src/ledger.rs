@@ -66,8 +66,9 @@ impl Ledger {
     /// Poster: notes the request in a free slot.
     #[inline(always)]
     pub fn enter(&self, slot: u32, id: u64) {
-        if let Some(entry) = self.ids().get(slot as usize) {
-            entry.store(id, Relaxed);
+        let (ids, slot) = (self.ids(), slot as usize);
+        if slot < ids.len() {
+            ids[slot].store(id, Relaxed);
         }
     }
 
@@ -82,15 +83,16 @@ impl Ledger {
     /// Poller: the request in a slot that the card named; `None` if there is no such slot.
     #[inline(always)]
     pub fn id(&self, slot: u32) -> Option<u64> {
-        self.ids().get(slot as usize).map(|entry| entry.load(Relaxed))
+        let (ids, slot) = (self.ids(), slot as usize);
+        if slot < ids.len() { Some(ids[slot].load(Relaxed)) } else { None }
     }
 
     /// Poller: like [`Self::id`], and leaves 0, so that an id that owns something has one owner.
     #[inline(always)]
     pub fn take(&self, slot: u32) -> Option<u64> {
-        let entry = self.ids().get(slot as usize)?;
-        let id = entry.load(Relaxed);
-        entry.store(0, Relaxed);
+        let id = self.id(slot)?;
+        self.enter(slot, 0);
+
         Some(id)
     }
 

@@ -10,8 +10,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sync::{AtomicU32, AtomicU64, AtomicUsize};
 
-const ONE_MORE: u64 = 1 << 32;
-
 /// The stacks of returned slots.
 #[derive(Debug)]
 pub struct Returns {
@@ -53,7 +51,8 @@ impl Lane {
         let Some(below) = self.returns.below.get(slot as usize) else { return };
         let push = |top: u64| {
             below.store(top as u32, Relaxed);
-            (top & !(ONE_MORE - 1)).wrapping_add(ONE_MORE) | u64::from(slot)
+            // The carry out of the low half adds one to the count.
+            (top | u64::from(u32::MAX)).wrapping_add(1 + u64::from(slot))
         };
         let [own, shared] = &self.returns.tops;
         if self.exclusive {

@@ -49,7 +49,11 @@ impl Span<'_> {
     /// Like [`Self::part`], but `None` if they leave the span.
     #[inline(always)]
     pub fn get(self, offset: usize, length: usize) -> Option<Self> {
-        (offset.checked_add(length)? <= self.length).then(|| self.part(offset, length))
+        if offset.checked_add(length)? <= self.length {
+            Some(self.part(offset, length))
+        } else {
+            None
+        }
     }
 
     #[inline(always)]

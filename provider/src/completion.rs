@@ -174,9 +174,9 @@ impl Completion {
         // SAFETY: the caller's promise.
         let (tag, mut buffer) = unsafe { id::redeem(id) };
         let receive_tag = if buffer.is_none() { tag } else { 0 };
-        let traits = match outcome {
-            Outcome::Received(traits) => traits,
-            Outcome::Sent => {
+        let (Meaning { work, flags }, traits) = match outcome {
+            Outcome::Received(meaning, traits) => (meaning, traits),
+            Outcome::Sent(_) => {
                 return (id != id::SILENT).then_some(Self::Done(Done { qp_number, tag, buffer }));
             }
             Outcome::Failed { is_send } => {
@@ -193,7 +193,7 @@ impl Completion {
             }
         };
 
-        let (Meaning { work, flags }, count) = (cqe.received(), cqe.byte_count());
+        let count = cqe.byte_count();
         let (written, skip) = (work == Work::ReceiveWrite, traits.header_bytes());
         if let Some(buffer) = &mut buffer {
             buffer.filled(skip, if written { 0 } else { count });

@@ -10,11 +10,11 @@ use std::time::Duration;
 use gilboa_uverbs_abi::{CompEventDesc, CreateCompChannel};
 
 use crate::device::Shared;
-use crate::driver::ring::{Completer, CompletionRing, Ids, Key, Polled, Traits};
+use crate::driver::ring::{Completer, CompletionRing, Ids, Key, Traits};
 use crate::driver::{Cq, CqSpec};
 use crate::family::{Any, Select, known};
 use crate::sealed::Sealed;
-use crate::{Completion, Device, Error, Family, Result, wake};
+use crate::{Completion, Device, Error, Result, wake};
 
 /// The kernel's CQ, which its queues keep alive, and where they leave word when they are dropped.
 #[derive(Debug)]
@@ -85,23 +85,43 @@ impl<F: Select> CompletionQueue<F> {
     /// The next completion, if there is one.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        let family = self.ready()?;
-        let completion = self.take(family);
-        self.ring.publish(family);
-        completion
+        let mut found = None;
+        // Nothing is overwritten, so there is nothing to drop.
+        self.drain(
+            1,
+            #[inline(always)]
+            |completion| std::mem::forget(found.replace(completion)),
+        );
+        found
     }
 
     /// Hands the waiting completions to `each`, up to `most` of them, and says how many there were.
     /// The card is told once, at the end.
     #[inline(always)]
     pub fn drain(&mut self, most: usize, mut each: impl FnMut(Completion)) -> usize {
-        let Some(family) = self.ready() else { return 0 };
-        let mut count = 0;
-        while count < most
-            && let Some(completion) = self.take(family)
-        {
-            count += 1;
-            each(completion);
+        if self.mailbox.has_mail.load(Relaxed) {
+            self.read_mail();
+        }
+        let (family, mut count) = (known::<F>(self.ring.family()), 0);
+        if most == 0 || !self.ring.is_ready(family) {
+            return 0;
+        }
+        while !self.ring.drain(
+            family,
+            Ids::Owned,
+            // SAFETY: only this interface's queues are attached here, and `Owned` takes each id out.
+            #[inline(always)]
+            |completed| unsafe { Completion::of(completed) },
+            #[inline(always)]
+            |completion| {
+                let Some(completion) = completion else { return true };
+                count += 1;
+                each(completion);
+                count < most
+            },
+        ) {
+            std::hint::cold_path();
+            self.ring.skip(family);
         }
         self.ring.publish(family);
         count
@@ -161,33 +181,6 @@ impl<F: Select> CompletionQueue<F> {
     /// Makes the queue hold at least `entries`, and keeps what is waiting in it.
     pub fn resize(&mut self, entries: u32) -> Result<()> {
         self.mailbox.cq.resize(&mut self.ring, entries)
-    }
-
-    /// The family, if the card has written an entry.
-    #[inline(always)]
-    fn ready(&mut self) -> Option<Family> {
-        if self.mailbox.has_mail.load(Relaxed) {
-            self.read_mail();
-        }
-        Some(known::<F>(self.ring.family())).filter(|family| self.ring.is_ready(*family))
-    }
-
-    #[inline(always)]
-    fn take(&mut self, family: Family) -> Option<Completion> {
-        loop {
-            // SAFETY: only this interface's queues are attached here, and `Owned` takes each id out.
-            match self.ring.next(
-                family,
-                Ids::Owned,
-                #[inline(always)]
-                |completed| unsafe { Completion::of(completed) },
-            ) {
-                Polled::Empty => return None,
-                Polled::Done(None) => {}
-                Polled::Done(completion) => return completion,
-                Polled::Stray => self.ring.skip(family),
-            }
-        }
     }
 
     #[cold]

@@ -50,7 +50,12 @@ macro_rules! posting {
             /// Offers the whole of `buffer` for one message.
             #[inline(always)]
             pub fn post(&mut self, buffer: Buffer) -> std::result::Result<(), Refused> {
-                self.post_all([buffer])
+                let (id, list) = (id::of_buffer(&buffer), $scatter(buffer.header().whole));
+                match self.queue.post(known::<F>(self.queue.family()), id, list) {
+                    Ok(()) => id::give_up(buffer),
+                    Err(refusal) => return Err(Refused::by_queue(refusal, Some(buffer))),
+                }
+                Ok(())
             }
 
             /// Posts several buffers and tells the card once. It stops at the first that is refused,

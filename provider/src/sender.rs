@@ -1,6 +1,7 @@
 //! The sending end of a queue pair.
 
 use std::marker::PhantomData;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use crate::buffer::id;
@@ -31,7 +32,7 @@ pub struct Batch<'a, T: Transport, F: Select> {
     sender: &'a mut Sender<T, F>,
     /// The latest request is held back, since the last one has to be signalled for all the others.
     latest: Option<Draft>,
-    run: Option<Run>,
+    run: Run,
     /// The ids of the batch, ORed: not 0 if any has to come back.
     owed: u64,
 }
@@ -85,7 +86,14 @@ impl<T: Transport, F: Select> Sender<T, F> {
     /// last request is signalled, and the buffers of the others come back with it.
     #[inline(always)]
     pub fn batch<R>(&mut self, fill: impl FnOnce(&mut Batch<'_, T, F>) -> R) -> R {
-        fill(&mut Batch { sender: self, latest: None, run: None, owed: id::SILENT })
+        // A destructor would force the batch into memory, for the sake of the unwinding path.
+        let mut batch = Batch { sender: self, latest: None, run: Run::EMPTY, owed: id::SILENT };
+        let outcome = panic::catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || fill(&mut batch),
+        ));
+        batch.finish();
+        outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
     }
 
     #[inline(always)]
@@ -173,14 +181,25 @@ impl<T: Transport, F: Select> Batch<'_, T, F> {
         let (draft, id) = self.sender.draft(request, false, address)?;
         self.owed |= id;
 
-        if let Some(previous) = self.latest.replace(draft) {
-            let queue = &mut self.sender.queue;
-            match &mut self.run {
-                Some(run) => queue.extend(family, run, previous),
-                None => self.run = Some(queue.start(family, previous)),
-            }
+        if let Some(previous) = self.latest {
+            self.sender.queue.extend(family, &mut self.run, previous);
         }
+        self.latest = Some(draft);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn finish(mut self) {
+        let Some(mut last) = self.latest else { return };
+        let (family, queue) = (self.sender.family(), &mut self.sender.queue);
+        if self.owed != id::SILENT {
+            last.signal(family);
+        }
+        if self.run.is_empty() {
+            return queue.post(family, last);
+        }
+        queue.extend(family, &mut self.run, last);
+        queue.ring(family, self.run);
     }
 }
 
@@ -190,23 +209,5 @@ impl<T: Transport, F: Select> std::ops::Deref for Batch<'_, T, F> {
 
     fn deref(&self) -> &Sender<T, F> {
         self.sender
-    }
-}
-
-impl<T: Transport, F: Select> Drop for Batch<'_, T, F> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        let Some(mut last) = self.latest else { return };
-        let (family, queue) = (self.sender.family(), &mut self.sender.queue);
-        if self.owed != id::SILENT {
-            last.signal(family);
-        }
-        match self.run {
-            Some(mut run) => {
-                queue.extend(family, &mut run, last);
-                queue.ring(family, run);
-            }
-            None => queue.post(family, last),
-        }
     }
 }

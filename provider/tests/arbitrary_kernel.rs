@@ -14,7 +14,7 @@ use gilboa::driver::{Ah, Context, Cq, CqSpec, Pd, Qp, QpSpec, Srq, SrqSpec};
 use gilboa_uverbs_abi::ioctl::{Attr, IoctlHdr, RDMA_VERBS_IOCTL, invoke_write, uhw};
 use gilboa_uverbs_abi::{CreateQp, CreateQpResp, GetContextResp, ModifyQp, opcode};
 
-thread_local!(static RANDOM: RefCell<fastrand::Rng> = RefCell::new(fastrand::Rng::with_seed(0)));
+thread_local!(static RANDOM: RefCell<fastrand::Rng> = const { RefCell::new(fastrand::Rng::with_seed(0)) });
 
 fn number() -> u32 {
     RANDOM.with_borrow_mut(|random| match random.u8(..8) {

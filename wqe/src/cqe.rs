@@ -179,6 +179,18 @@ impl<S: Source> Cqe<S> {
         }
     }
 
+    /// The bytes that name the queue, the side and the opcode, to compare with another entry's. On
+    /// ConnectX they include the owner bit.
+    #[inline(always)]
+    pub fn signature(&self) -> (u32, u16) {
+        let kind = if self.family == Family::ConnectX {
+            self.byte(31).into()
+        } else {
+            u16::from_ne_bytes(self.source.bytes(28))
+        };
+        (u32::from_ne_bytes(self.source.bytes(0)), kind)
+    }
+
     /// ConnectX: whether this ends a ring that was resized (X19).
     pub fn is_resize_marker(&self) -> bool {
         self.family == Family::ConnectX && self.opcode() == 0x16

@@ -7,7 +7,7 @@
 use std::slice;
 
 use gilboa::driver::doorbell::Held;
-use gilboa::driver::ring::{Draft, Flags, Operation, Refusal, Remote, SendQueue};
+use gilboa::driver::ring::{Draft, Flags, Operation, Refusal, Remote, Run, SendQueue};
 use gilboa::driver::wqe::segment::Sge;
 use gilboa::driver::wqe::{Family, Transport};
 use gilboa_ibverbs::{ibv_ah, ibv_data_buf, ibv_mw, ibv_mw_bind_info, ibv_qp_ex, ibv_sge};
@@ -78,10 +78,20 @@ unsafe fn step(
 ) {
     // SAFETY: the caller's promise.
     let (queue, batch) = unsafe { parts(qp) };
-    if batch.refusal.is_none()
-        && let Err(refusal) = contained(Err(Refusal::OutOfTurn), || body(queue, batch))
-    {
-        batch.refusal = Some(refusal);
+    let is_whole = batch.refusal.is_some()
+        || contained(
+            false,
+            #[inline(always)]
+            || {
+                if let Err(refusal) = body(queue, batch) {
+                    std::hint::cold_path();
+                    batch.refusal = Some(refusal);
+                }
+                true
+            },
+        );
+    if !is_whole {
+        batch.refusal = Some(Refusal::OutOfTurn);
     }
 }
 
@@ -98,18 +108,23 @@ unsafe fn begin<const F: usize, const T: usize>(
     // SAFETY: the caller's promise.
     unsafe {
         let (id, flags) = ((*qp).wr_id, Flags((*qp).wr_flags));
-        step(qp, |queue, batch| {
-            batch.check_latest(transport)?;
-            let operation = operation?;
-            let mut draft = queue.begin((family, transport), operation, flags)?;
-            queue.accept(&draft, id);
+        step(
+            qp,
+            #[inline(always)]
+            |queue, batch| {
+                batch.check_latest(transport)?;
+                let operation = operation?;
+                let mut draft = queue.begin((family, transport), operation, flags)?;
+                queue.accept(&draft, id);
 
-            queue.hold_back(family, &mut draft);
-            batch.drafts.push(draft);
-            batch.open = !matches!(operation, Operation::Bind(_) | Operation::LocalInvalidate(_));
-            batch.unaddressed = true;
-            Ok(())
-        });
+                queue.hold_back(family, &mut draft);
+                batch.drafts.push(draft);
+                batch.open =
+                    !matches!(operation, Operation::Bind(_) | Operation::LocalInvalidate(_));
+                batch.unaddressed = true;
+                Ok(())
+            },
+        );
     }
 }
 
@@ -125,17 +140,21 @@ unsafe fn set_data<'a, const T: usize>(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        step(qp, |queue, batch| {
-            if !std::mem::take(&mut batch.open) {
-                return Err(Refusal::OutOfTurn);
-            }
-            let draft = batch.latest()?;
-            write(queue, draft)?;
-            if TRANSPORTS[T] == Transport::Raw {
-                draft.set_destination_mac(destination_mac(first())?);
-            }
-            Ok(())
-        });
+        step(
+            qp,
+            #[inline(always)]
+            |queue, batch| {
+                if !std::mem::take(&mut batch.open) {
+                    return Err(Refusal::OutOfTurn);
+                }
+                let draft = batch.latest()?;
+                write(queue, draft)?;
+                if TRANSPORTS[T] == Transport::Raw {
+                    draft.set_destination_mac(destination_mac(first())?);
+                }
+                Ok(())
+            },
+        );
     }
 }
 
@@ -165,22 +184,32 @@ unsafe fn finish<const F: usize, const T: usize>(qp: *mut ibv_qp_ex, commit: boo
     let family = FAMILIES[F];
     // SAFETY: the caller's promise.
     let (queue, batch) = unsafe { parts(qp) };
-    let refusal = batch.refusal.take().or(batch.check_latest(TRANSPORTS[T]).err());
-    let errno = contained(libc::EIO, || {
-        match batch.drafts[..] {
-            _ if !commit || refusal.is_some() => queue.abandon(&batch.drafts),
-            [] => {}
-            [only] => queue.post(family, only),
-            [first, ref rest @ ..] => {
-                let mut run = queue.start(family, first);
-                rest.iter().for_each(|draft| queue.extend(family, &mut run, *draft));
-                queue.ring(family, run);
+    if let (None, Err(refusal)) = (batch.refusal, batch.check_latest(TRANSPORTS[T])) {
+        batch.refusal = Some(refusal);
+    }
+    let is_refused = batch.refusal.is_some();
+    let errno = contained(
+        libc::EIO,
+        #[inline(always)]
+        || {
+            match batch.drafts[..] {
+                _ if !commit || is_refused => queue.abandon(&batch.drafts),
+                [only] => queue.post(family, only),
+                _ => {
+                    let mut run = Run::EMPTY;
+                    for draft in &batch.drafts {
+                        queue.extend(family, &mut run, *draft);
+                    }
+                    queue.ring(family, run);
+                }
             }
-        }
-        0
-    });
+
+            0
+        },
+    );
     batch.drafts.clear();
     (batch.open, batch.unaddressed) = (false, false);
+    let refusal = if is_refused { batch.refusal.take() } else { None };
     if let Some(held) = batch.held.take() {
         // SAFETY: `take` makes this the only release, and the queue is not used again.
         unsafe { held.release() };

@@ -40,8 +40,8 @@ fn fill<const F: usize>(head: &mut ibv_cq_ex) {
         read_opcode: u32 = |cqe, _| if cqe.is_send() { cqe.sent() } else { cqe.received() }.work as u32;
         read_vendor_err: u32 = |cqe, _| if cqe.is_error() { cqe.vendor_syndrome().into() } else { 0 };
         read_byte_len: u32 = |cqe, _| if cqe.is_send() { cqe.sent_byte_count() } else { cqe.byte_count() };
-        read_wc_flags: u32 = |cqe, traits| if cqe.is_send() { cqe.sent().flags.into() } else { receive_flags(&cqe, traits) };
-        read_imm_data: u32 = |cqe, _| immediate(&cqe);
+        read_wc_flags: u32 = |cqe, traits| if cqe.is_send() { cqe.sent().flags.into() } else { receive_flags(&cqe, cqe.received(), traits) };
+        read_imm_data: u32 = |cqe, _| immediate(&cqe, cqe.received());
         read_qp_num: u32 = |cqe, _| cqe.qp_number();
         read_src_qp: u32 = |cqe, _| cqe.source_qp();
         read_slid: u32 = |cqe, _| cqe.source_lid().into();
@@ -103,8 +103,8 @@ unsafe fn advance<const F: usize>(cq: &Cq, ring: &mut CompletionRing) -> c_int {
         (current.entry, (*head).wr_id) = (completed.cqe.copied().source, completed.id);
         (*head).status = IBV_WC_SUCCESS;
         match completed.outcome {
-            Outcome::Sent => {}
-            Outcome::Received(traits) => current.traits = traits,
+            Outcome::Sent(_) => {}
+            Outcome::Received(_, traits) => current.traits = traits,
             Outcome::Failed { .. } => (*head).status = completed.cqe.status(),
         }
     });

@@ -1,7 +1,7 @@
 //! `ibv_poll_cq`, and arming.
 
 use gilboa::driver::doorbell::Held;
-use gilboa::driver::ring::{Completed, CompletionRing, Ids, Outcome, Polled, Traits};
+use gilboa::driver::ring::{Completed, CompletionRing, Ids, Outcome, Traits};
 use gilboa::driver::wqe::Family;
 use gilboa::driver::wqe::cqe::{Cqe, Meaning, Source, Work};
 use gilboa_ibverbs::{IBV_WC_GRH, IBV_WC_IP_CSUM_OK, IBV_WC_SUCCESS, ibv_cq, ibv_wc};
@@ -74,24 +74,27 @@ unsafe fn take<const F: usize>(
 ) -> c_int {
     let family = FAMILIES[F];
     let mut count = 0;
-    while count < most {
-        // SAFETY: the caller's promise.
-        match ring.next(
-            family,
-            Ids::Plain,
-            #[inline(always)]
-            |completed| unsafe { fill(&mut *wc, completed) },
-        ) {
-            Polled::Done(()) => (count, wc) = (count + 1, wc.wrapping_add(1)),
-            Polled::Stray if count == 0 => {
-                ring.skip(family);
-                count = STRAY;
-                break;
-            }
-            // The completions before a stray entry are delivered first (D9).
-            Polled::Empty | Polled::Stray => break,
-        }
+    let is_sound = ring.drain(
+        family,
+        Ids::Plain,
+        #[inline(always)]
+        move |completed| {
+            // SAFETY: the caller's promise.
+            fill(unsafe { &mut *wc }, completed);
+            wc = wc.wrapping_add(1);
+        },
+        #[inline(always)]
+        |()| {
+            count += 1;
+            count < most
+        },
+    );
+    // The completions before a stray entry are delivered first (D9).
+    if !is_sound && count == 0 {
+        ring.skip(family);
+        count = STRAY;
     }
+
     ring.publish(family);
     count
 }
@@ -103,17 +106,17 @@ fn fill(wc: &mut ibv_wc, Completed { id, qp_number, outcome, cqe }: Completed<'_
         Outcome::Failed { .. } => {
             (wc.status, wc.vendor_err) = (cqe.status(), cqe.vendor_syndrome().into())
         }
-        Outcome::Sent => {
-            let Meaning { work, flags } = cqe.sent();
+        Outcome::Sent(Meaning { work, flags }) => {
             if work as u8 >= Work::Read as u8 {
                 wc.byte_len = cqe.sent_byte_count();
             }
             (wc.status, wc.vendor_err) = (IBV_WC_SUCCESS, 0);
             (wc.opcode, wc.wc_flags) = (work as u32, flags.into());
         }
-        Outcome::Received(traits) => {
-            let (work, flags, immediate) =
-                (cqe.received().work, receive_flags(&cqe, traits), immediate(&cqe));
+        Outcome::Received(meaning, traits) => {
+            let (work, flags) = (meaning.work, receive_flags(&cqe, meaning, traits));
+            let immediate = immediate(&cqe, meaning);
+
             (wc.sl, wc.dlid_path_bits) = (service_level(&cqe, traits), cqe.path_bits());
             (wc.opcode, wc.wc_flags, wc.imm_data) = (work as u32, flags, immediate);
             (wc.status, wc.vendor_err, wc.byte_len) = (IBV_WC_SUCCESS, 0, cqe.byte_count());
@@ -125,9 +128,9 @@ fn fill(wc: &mut ibv_wc, Completed { id, qp_number, outcome, cqe }: Completed<'_
 }
 
 #[inline(always)]
-pub(super) fn receive_flags(cqe: &Cqe<impl Source>, traits: Traits) -> u32 {
+pub(super) fn receive_flags(cqe: &Cqe<impl Source>, meaning: Meaning, traits: Traits) -> u32 {
     let checksums = cqe.family == Family::ConnectX && traits.checksums() && cqe.checksums_good();
-    u32::from(cqe.received().flags)
+    u32::from(meaning.flags)
         | (u32::from(cqe.has_grh()) * IBV_WC_GRH)
         | (u32::from(checksums) * IBV_WC_IP_CSUM_OK)
 }
@@ -139,8 +142,8 @@ pub(super) fn service_level(cqe: &Cqe<impl Source>, traits: Traits) -> u8 {
 
 /// Verbs give immediate data in network order, and an invalidated key in the host's.
 #[inline(always)]
-pub(super) fn immediate(cqe: &Cqe<impl Source>) -> u32 {
-    let is_key = cqe.family == Family::ConnectX && cqe.received().flags == Meaning::INVALIDATED;
+pub(super) fn immediate(cqe: &Cqe<impl Source>, meaning: Meaning) -> u32 {
+    let is_key = cqe.family == Family::ConnectX && meaning.flags == Meaning::INVALIDATED;
     if is_key { cqe.immediate() } else { cqe.immediate().to_be() }
 }
 

@@ -3,7 +3,7 @@
 use std::{ptr, slice};
 
 use gilboa::driver::doorbell::{BiasedLock, Guard};
-use gilboa::driver::ring::{Draft, Flags, Operation, Refusal, Remote, SendQueue};
+use gilboa::driver::ring::{Draft, Flags, Operation, Refusal, Remote, Run, SendQueue};
 use gilboa::driver::wqe::segment::{Bind, Sge};
 use gilboa::driver::wqe::{Family, Transport};
 use gilboa_ibverbs::*;
@@ -47,7 +47,7 @@ unsafe extern "C" fn post_usual<const F: usize, const T: usize>(
     unsafe { usual::<F, T>(qp, wr, bad) }
 }
 
-/// Posts a send or a write that is alone and has one entry.
+/// Picks the function for a request's shape.
 ///
 /// # Safety
 /// The QP is ours and has a send queue, on which this thread has no batch open. The request and its
@@ -60,28 +60,63 @@ unsafe fn usual<const F: usize, const T: usize>(
 ) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        if let Some(request) = wr.as_ref()
-            && request.next.is_null()
-            && request.num_sge == 1
-            && let Some(&entry) = request.sg_list.cast::<Sge>().as_ref()
-            && entry.is_ordinary()
+        match wr.as_ref() {
+            Some(request) if request.next.is_null() && has_one_entry(request) => {
+                match request.send_flags & IBV_SEND_INLINE {
+                    0 => post_gather::<F, T>(qp, wr, bad),
+                    _ => post_inline::<F, T>(qp, wr, bad),
+                }
+            }
+            _ => post_any::<F, T>(qp, wr, bad),
+        }
+    }
+}
+
+/// # Safety
+/// The request is valid.
+#[inline(always)]
+unsafe fn has_one_entry(wr: &ibv_send_wr) -> bool {
+    // SAFETY: the caller's promise.
+    wr.num_sge == 1 && !wr.sg_list.is_null() && unsafe { &*wr.sg_list.cast::<Sge>() }.is_ordinary()
+}
+
+/// # Safety
+/// The request [has one entry](has_one_entry).
+#[inline(always)]
+unsafe fn gather_only(
+    wr: &ibv_send_wr,
+    queue: &SendQueue,
+    draft: &mut Draft,
+) -> Result<(), Refusal> {
+    // SAFETY: the caller's promise.
+    queue.gather_one(draft, unsafe { &*wr.sg_list.cast::<Sge>() }.segment())
+}
+
+/// Posts a send or a write that is alone and has one entry, as [`usual`] has checked.
+#[inline(never)]
+unsafe extern "C" fn post_gather<const F: usize, const T: usize>(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: Bad,
+) -> c_int {
+    // SAFETY: as for `usual`.
+    unsafe {
+        if let Some(mut send) = sending(qp).lock_if_biased()
+            && try_one::<F, T>(
+                &mut send.queue,
+                &*wr,
+                None,
+                #[inline(always)]
+                |queue, draft| gather_only(&*wr, queue, draft),
+            )
         {
-            if request.send_flags & IBV_SEND_INLINE != 0 {
-                return post_inline::<F, T>(qp, wr, bad);
-            }
-            if let Some(mut send) = sending(qp).lock_if_biased()
-                && try_one::<F, T>(&mut send.queue, request, |queue, draft| {
-                    queue.gather_one(draft, entry.segment())
-                })
-            {
-                return 0;
-            }
+            return 0;
         }
         post_any::<F, T>(qp, wr, bad)
     }
 }
 
-/// Like [`usual`], which has checked the request's shape, for an inline one.
+/// Like [`post_gather`], for an inline request.
 #[inline(never)]
 unsafe extern "C" fn post_inline<const F: usize, const T: usize>(
     qp: *mut ibv_qp,
@@ -104,6 +139,7 @@ unsafe extern "C" fn post_inline<const F: usize, const T: usize>(
                     try_one::<F, T>(
                         queue,
                         request,
+                        None,
                         #[inline(always)]
                         |queue, draft| queue.inline(FAMILIES[F], draft, payload),
                     )
@@ -126,7 +162,7 @@ pub(super) unsafe fn sending<'a>(qp: *mut ibv_qp) -> &'a BiasedLock<Sending> {
     unsafe { (*qp.cast::<Qp>()).send.as_ref().unwrap_unchecked() }
 }
 
-/// Posts a send or a write whose data `fill` gives, unless it is anything else or is refused.
+/// Posts a send or a write whose data `fill` gives, alone or in a run, unless it is anything else or is refused.
 ///
 /// # Safety
 /// The request is valid.
@@ -134,6 +170,7 @@ pub(super) unsafe fn sending<'a>(qp: *mut ibv_qp) -> &'a BiasedLock<Sending> {
 unsafe fn try_one<const F: usize, const T: usize>(
     queue: &mut SendQueue,
     wr: &ibv_send_wr,
+    run: Option<&mut Run>,
     fill: impl Fn(&SendQueue, &mut Draft) -> Result<(), Refusal>,
 ) -> bool {
     // A macro, so that each operation gets its own straight code.
@@ -147,7 +184,10 @@ unsafe fn try_one<const F: usize, const T: usize>(
                 return false;
             }
             queue.accept(&draft, wr.wr_id);
-            queue.post(FAMILIES[F], draft);
+            match run {
+                Some(run) => queue.extend(FAMILIES[F], run, draft),
+                None => queue.post(FAMILIES[F], draft),
+            }
             true
         }};
     }
@@ -168,46 +208,66 @@ unsafe extern "C" fn post_any<const F: usize, const T: usize>(
     first: *mut ibv_send_wr,
     bad: Bad,
 ) -> c_int {
-    let family = FAMILIES[F];
     // SAFETY: as for `usual`.
-    contained(libc::EIO, || unsafe {
-        let Some(mut wr) = first.as_ref() else { return 0 };
-        let mut send = sending(qp).lock();
-        let queue = &mut send.queue;
-        let draft = match draft_of::<F, T>(queue, wr) {
-            Ok(draft) => draft,
-            Err(refusal) => {
-                drop(send);
-                return refuse(refusal, first, bad);
-            }
+    unsafe {
+        let Some(held) = contained(None, || Some(sending(qp).lock().hold())) else {
+            return libc::EIO;
         };
-        if wr.next.is_null() {
-            queue.post(family, draft);
-            return 0;
+        let queue = &mut (*sending(qp).unguarded()).queue;
+        let outcome = contained(None, move || Some(post_list::<F, T>(queue, first)));
+        held.release();
+        match outcome {
+            Some(Ok(())) => 0,
+            Some(Err((refusal, wr))) => refuse(refusal, wr, bad),
+            None => libc::EIO,
         }
-        let mut run = queue.start(family, draft);
-        while let Some(next) = wr.next.as_ref() {
-            wr = next;
-            match draft_of::<F, T>(queue, wr) {
-                Ok(draft) => queue.extend(family, &mut run, draft),
-                // C22
-                Err(refusal) => {
-                    queue.ring(family, run);
-                    drop(send);
-                    return refuse(refusal, ptr::from_ref(wr).cast_mut(), bad);
+    }
+}
+
+/// Posts any list as far as it is acceptable (C22), or else says why and where it stopped.
+///
+/// # Safety
+/// The requests are valid.
+#[inline(never)]
+unsafe fn post_list<const F: usize, const T: usize>(
+    queue: &mut SendQueue,
+    first: *mut ibv_send_wr,
+) -> Result<(), (Refusal, *mut ibv_send_wr)> {
+    let (family, mut run, mut next) = (FAMILIES[F], Run::EMPTY, first);
+    // SAFETY: the caller's promise; each draft is published before the next is begun.
+    unsafe {
+        while let Some(wr) = next.as_ref() {
+            let is_usual = wr.send_flags & IBV_SEND_INLINE == 0
+                && has_one_entry(wr)
+                && try_one::<F, T>(
+                    queue,
+                    wr,
+                    Some(&mut run),
+                    #[inline(always)]
+                    |queue, draft| gather_only(wr, queue, draft),
+                );
+            if !is_usual {
+                match draft_of::<F, T>(queue, wr) {
+                    Ok(draft) if next == first && wr.next.is_null() => queue.post(family, draft),
+                    Ok(draft) => queue.extend(family, &mut run, draft),
+                    Err(refusal) => {
+                        queue.ring(family, run);
+                        return Err((refusal, next));
+                    }
                 }
             }
+            next = wr.next;
         }
-        queue.ring(family, run);
-        0
-    })
+    }
+    queue.ring(family, run);
+    Ok(())
 }
 
 /// Builds any request, and gives it its slot.
 ///
 /// # Safety
 /// The request is valid, and the draft is used only while the queue lives.
-#[inline(always)]
+#[inline(never)]
 unsafe fn draft_of<const F: usize, const T: usize>(
     queue: &mut SendQueue,
     wr: &ibv_send_wr,
@@ -218,10 +278,9 @@ unsafe fn draft_of<const F: usize, const T: usize>(
         let atomic = &wr.wr.atomic;
         let target = || Remote { address: atomic.remote_addr, key: atomic.rkey };
         let (operation, list) = match wr.opcode {
-            IBV_WR_SEND => return build::<F, T>(queue, wr, Operation::Send, list()?),
-            IBV_WR_RDMA_WRITE => {
-                return build::<F, T>(queue, wr, Operation::Write(remote(wr)), list()?);
-            }
+            IBV_WR_SEND => (Operation::Send, list()?),
+            IBV_WR_RDMA_WRITE => (Operation::Write(remote(wr)), list()?),
+
             IBV_WR_SEND_WITH_IMM => (Operation::SendWithImmediate(wr.imm_data), list()?),
             IBV_WR_SEND_WITH_INV => (Operation::SendWithInvalidate(wr.imm_data), list()?),
             IBV_WR_RDMA_WRITE_WITH_IMM => {
@@ -338,10 +397,8 @@ pub(super) unsafe fn bytes<'a>(entry: &Sge) -> &'a [u8] {
 #[inline(always)]
 pub(super) unsafe fn memory<'a>(start: *const u8, length: usize) -> &'a [u8] {
     // SAFETY: the caller's promise. Nothing is read of a payload before its length is checked.
-    if length == 0 {
-        &[]
-    } else {
-        unsafe { slice::from_raw_parts(start, length.min(i32::MAX as usize)) }
+    unsafe {
+        if length == 0 { &[] } else { slice::from_raw_parts(start, length.min(i32::MAX as usize)) }
     }
 }
 

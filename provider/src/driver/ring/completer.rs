@@ -183,16 +183,15 @@ impl Completer {
             return None;
         }
         let mut implied = false;
-        if ids == Ids::Owned && skipped != 0 {
-            let mut earlier = oldest;
-            for step in 0..skipped {
-                if self.ledger.id(earlier)? != 0 {
-                    (slot, skipped, implied) = (earlier, step, true);
-                    break;
-                }
-                earlier = if earlier == last { 0 } else { earlier + 1 };
+        let (mut earlier, mut step) = (oldest, 0);
+        while ids == Ids::Owned && step < skipped {
+            if self.ledger.id(earlier)? != 0 {
+                (slot, skipped, implied) = (earlier, step, true);
+                break;
             }
+            (earlier, step) = (if earlier == last { 0 } else { earlier + 1 }, step + 1);
         }
+
         let id = self.id(ids, slot)?;
         self.passed = passed.wrapping_add(skipped + 1);
         if family == Family::Tavor {
@@ -207,21 +206,21 @@ impl Completer {
         &mut self,
         family: Family,
         ids: Ids,
+        is_shared: bool,
         cqe: &Cqe<impl Source>,
     ) -> Option<Found> {
         let last = self.ledger.slots().wrapping_sub(1);
         let mut slot = match family {
-            Family::ConnectX if self.lane.is_none() => self.passed & last,
+            Family::ConnectX if !is_shared => self.passed & last,
             _ => self.named_slot(family, cqe.wqe()),
         };
         // A9
-        if family != Family::ConnectX && slot > last && cqe.wqe() == u32::MAX && self.lane.is_none()
-        {
+        if family != Family::ConnectX && slot > last && cqe.wqe() == u32::MAX && !is_shared {
             std::hint::cold_path();
             slot = last;
         }
         let id = self.id(ids, slot)?;
-        self.passed = self.passed.wrapping_add(1);
+        self.passed = self.passed.wrapping_add(u32::from(!is_shared));
         Some(Found { id, slot, implied: false })
     }
 
@@ -233,11 +232,18 @@ impl Completer {
 
     /// Gives the poster what has been passed over, which ends with `slot`.
     #[inline(always)]
-    pub(super) fn free(&self, is_send: bool, slot: u32) {
-        match &self.lane {
-            Some(lane) if !is_send => lane.give_back(slot),
-            _ => self.ledger.retire(self.passed),
+    pub(super) fn free(&self, is_shared: bool, slot: u32) {
+        if !is_shared {
+            self.ledger.retire(self.passed);
+        } else if let Some(lane) = &self.lane {
+            lane.give_back(slot);
         }
+    }
+
+    /// Whether its receives come from an SRQ.
+    #[inline(always)]
+    pub(super) fn is_shared(&self) -> bool {
+        self.lane.is_some()
     }
 
     /// Forgets a CQE that is swept away. Only an SRQ's slot needs giving back (C12).

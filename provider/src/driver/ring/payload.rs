@@ -164,7 +164,7 @@ impl SendQueue {
 impl Draft {
     #[inline(always)]
     fn close_inline(&mut self, end: usize) {
-        self.units = (end as u32 + UNIT as u32 - 1) / UNIT as u32;
+        self.units = (end + (UNIT - 1)) as u32 / UNIT as u32;
         self.self_contained = true;
     }
 }

@@ -139,6 +139,17 @@ pub struct Run {
     count: u32,
 }
 
+impl Run {
+    /// A run of no WQEs.
+    pub const EMPTY: Self = Self { place: 0, opcode: Opcode::Send, size: 0, count: 0 };
+
+    /// Whether it has none.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+}
+
 /// The posting half of a send queue.
 #[derive(Debug)]
 pub struct SendQueue {
@@ -335,11 +346,15 @@ impl SendQueue {
             }
             // X28
             Operation::Bind(bind) => {
-                bind.segments().into_iter().for_each(append);
+                for segment in bind.segments() {
+                    append(segment);
+                }
                 draft.flags |= send::STRONG_ORDER.to_be();
             }
             Operation::LocalInvalidate(key) => {
-                segment::invalidate(key).into_iter().for_each(append);
+                for segment in segment::invalidate(key) {
+                    append(segment);
+                }
                 draft.flags |= send::STRONG_ORDER.to_be();
             }
         }
@@ -389,32 +404,32 @@ impl SendQueue {
         self.keep_headroom(family, &draft);
     }
 
-    /// Publishes a draft as the first of a run.
-    #[inline(always)]
-    pub fn start(&mut self, family: Family, draft: Draft) -> Run {
-        self.publish(family, &draft, DBD, 0);
-        self.keep_headroom(family, &draft);
-        self.run_of(family, &draft)
-    }
-
     /// Publishes a draft as the next of a run.
     #[inline(always)]
     pub fn extend(&mut self, family: Family, run: &mut Run, draft: Draft) {
         if family == Family::Arbel && run.count == signal::MAX_PER_SEND_DOORBELL {
             // A3
             std::hint::cold_path();
-            self.ring(family, *run);
-            *run = Run { count: 0, ..self.run_of(family, &draft) };
+            self.ring(family, std::mem::replace(run, Run::EMPTY));
         }
-        run.count += 1;
         // T5: only Arbel counts every WQE as a doorbell.
-        self.publish(family, &draft, if family == Family::Arbel { DBD } else { 0 }, 0);
+        let mut doorbell_bit = if family == Family::Arbel { DBD } else { 0 };
+        if family == Family::ConnectX || run.is_empty() {
+            (*run, doorbell_bit) = (self.run_of(family, &draft), DBD);
+        } else {
+            run.count += 1;
+        }
+        self.publish(family, &draft, doorbell_bit, 0);
         self.keep_headroom(family, &draft);
     }
 
-    /// Rings the doorbell for a run.
+    /// Rings the doorbell for a run, unless it is empty.
     #[inline(always)]
     pub fn ring(&mut self, family: Family, Run { place, opcode, size, count }: Run) {
+        if count == 0 {
+            return;
+        }
+
         let Bell { number, record, uar } = &self.bell;
         let doorbell = match family {
             Family::ConnectX => {
@@ -483,7 +498,9 @@ impl SendQueue {
 #[inline(always)]
 fn stamp(wqe: Span<'_>, used: usize) {
     let mut chunk = CHUNK;
-    while let Some(word) = wqe.get(chunk, 4).filter(|_| chunk < used) {
+    while chunk < used
+        && let Some(word) = wqe.get(chunk, 4)
+    {
         word.store_u32(0, send::STAMP);
         chunk += CHUNK;
     }

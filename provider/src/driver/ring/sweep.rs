@@ -11,7 +11,7 @@ use super::{CompletionRing, InRing, Key};
 
 impl CompletionRing {
     fn entry(&self, ahead: u32) -> Span<'_> {
-        self.cursor.at(self.consumed.wrapping_add(ahead) & (self.slots() - 1))
+        self.head.cursor.at(self.head.consumed.wrapping_add(ahead) & (self.slots() - 1))
     }
 
     /// The owner bit of the entry `index` of a ring of `slots`, once the card has written it.
@@ -21,7 +21,7 @@ impl CompletionRing {
 
     /// A copy of the entry `ahead` of the next one, if the card has written it.
     pub fn peek(&self, ahead: u32) -> Option<Cqe> {
-        let valid = self.valid_bit(self.consumed.wrapping_add(ahead), self.slots());
+        let valid = self.valid_bit(self.head.consumed.wrapping_add(ahead), self.slots());
         if ahead >= self.slots() || self.entry(ahead).load_u8(OWNER_OFFSET) & OWNER != valid {
             return None;
         }
@@ -52,7 +52,7 @@ impl CompletionRing {
                     .inspect(|completer| completer.discard(&cqe));
                 removed += 1;
             } else if removed > 0 {
-                self.put(&self.cursor, self.consumed.wrapping_add(ahead + removed), cqe);
+                self.put(&self.head.cursor, self.head.consumed.wrapping_add(ahead + removed), cqe);
             }
         }
         if removed > 0 {
@@ -80,11 +80,11 @@ impl CompletionRing {
         let (old_slots, pending) = (self.slots(), self.pending());
         let first = match self.family {
             // X19: the marker that ends the old ring has used up one index.
-            Family::ConnectX => self.consumed.wrapping_add(1),
-            Family::Arbel => self.consumed,
+            Family::ConnectX => self.head.consumed.wrapping_add(1),
+            Family::Arbel => self.head.consumed,
             // T12: the card counts modulo the old size, so its index may have wrapped before ours.
             Family::Tavor => {
-                let slot = self.consumed & (old_slots - 1);
+                let slot = self.head.consumed & (old_slots - 1);
                 if slot + pending >= old_slots { slot.wrapping_sub(old_slots) } else { slot }
             }
         };

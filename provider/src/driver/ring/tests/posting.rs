@@ -125,10 +125,8 @@ fn the_headroom_stays_stamped_whatever_was_posted_before() {
             if random.u8(..4) == 0 {
                 pair.send.abandon(&drafts.iter().map(|(draft, _)| *draft).collect::<Vec<_>>());
             } else {
-                let mut run = pair.send.start(family, drafts[0].0);
-                drafts[1..]
-                    .iter()
-                    .for_each(|(draft, _)| pair.send.extend(family, &mut run, *draft));
+                let mut run = Run::EMPTY;
+                drafts.iter().for_each(|(draft, _)| pair.send.extend(family, &mut run, *draft));
                 pair.send.ring(family, run);
                 for (draft, bytes) in &drafts {
                     let wqe = pair.send_slot(draft.index());
@@ -190,9 +188,8 @@ fn long_lists_are_rung_in_parts() {
 
     let mut card = Card::new(Family::Arbel, 16);
     let mut pair = card.rc(5, 512);
-    let first = pair.accepted(Operation::Send, 0);
-    let mut run = pair.send.start(Family::Arbel, first);
-    for _ in 1..300 {
+    let mut run = Run::EMPTY;
+    for _ in 0..300 {
         let draft = pair.accepted(Operation::Send, 0);
         pair.send.extend(Family::Arbel, &mut run, draft);
     }
@@ -211,10 +208,9 @@ fn a_receive_that_names_the_same_buffer_again_leaves_its_slot_unwritten() {
         assert_eq!(card.poll(), [1]);
         let ring = pair.pages.span();
         // SAFETY: the pages are the test's own, and a store to them now would end it with a fault.
-        assert_eq!(
-            unsafe { libc::mprotect(ring.start().cast(), ring.length(), libc::PROT_READ) },
-            0
-        );
+        let status = unsafe { libc::mprotect(ring.start().cast(), ring.length(), libc::PROT_READ) };
+        assert_eq!(status, 0);
+
         pair.receive.post(family, 2, Unchanged(ENTRY.segment())).unwrap();
         assert_eq!(words(pair.records[1].span(), 1), [2]);
     }
