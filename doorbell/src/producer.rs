@@ -57,6 +57,7 @@ impl<const LEAST: usize> Producer<LEAST> {
     pub unsafe fn vacancy(&mut self) -> Option<Vacancy<LEAST>> {
         let mut index = self.next;
         if index >= self.stop {
+            std::hint::cold_path();
             let slots = self.ring.slots();
             if index >= slots {
                 (index, self.next, self.lap) = (0, 0, self.lap.wrapping_add(slots));
@@ -64,7 +65,6 @@ impl<const LEAST: usize> Producer<LEAST> {
             let free_until =
                 self.ledger.retired().wrapping_add(self.capacity).wrapping_sub(self.lap);
             if free_until as i32 <= index as i32 || slots == 0 {
-                std::hint::cold_path();
                 self.stop = 0;
                 return None;
             }

@@ -78,20 +78,11 @@ unsafe fn step(
 ) {
     // SAFETY: the caller's promise.
     let (queue, batch) = unsafe { parts(qp) };
-    let is_whole = batch.refusal.is_some()
-        || contained(
-            false,
-            #[inline(always)]
-            || {
-                if let Err(refusal) = body(queue, batch) {
-                    std::hint::cold_path();
-                    batch.refusal = Some(refusal);
-                }
-                true
-            },
-        );
-    if !is_whole {
-        batch.refusal = Some(Refusal::OutOfTurn);
+    if batch.refusal.is_none()
+        && let Err(refusal) = body(queue, batch)
+    {
+        std::hint::cold_path();
+        batch.refusal = Some(refusal);
     }
 }
 
@@ -175,69 +166,106 @@ unsafe fn set_destination(
     }
 }
 
-/// Ends a batch: publishes it, or takes it back.
+/// Publishes a batch, unless it has a bad request.
+///
+/// # Safety
+/// As for [`parts`].
+#[inline(never)]
+unsafe fn commit<const F: usize, const T: usize>(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the caller's promise.
+    let (family, (queue, batch)) = (FAMILIES[F], unsafe { parts(qp) });
+    if batch.refusal.is_some() || batch.check_latest(TRANSPORTS[T]).is_err() {
+        std::hint::cold_path();
+        queue.abandon(&batch.drafts);
+        return batch
+            .refusal
+            .or(batch.check_latest(TRANSPORTS[T]).err())
+            .map_or(libc::EINVAL, report);
+    }
+    if let [only] = batch.drafts[..] {
+        queue.post(family, only);
+        return 0;
+    }
+    let mut run = Run::EMPTY;
+    for draft in &batch.drafts {
+        queue.extend(family, &mut run, *draft);
+    }
+    queue.ring(family, run);
+    0
+}
+
+/// Forgets a batch that has been published or taken back, and leaves the lock.
 ///
 /// # Safety
 /// As for [`parts`].
 #[inline(always)]
-unsafe fn finish<const F: usize, const T: usize>(qp: *mut ibv_qp_ex, commit: bool) -> c_int {
-    let family = FAMILIES[F];
-    // SAFETY: the caller's promise.
-    let (queue, batch) = unsafe { parts(qp) };
-    if let (None, Err(refusal)) = (batch.refusal, batch.check_latest(TRANSPORTS[T])) {
-        batch.refusal = Some(refusal);
+unsafe fn leave(qp: *mut ibv_qp_ex) {
+    // SAFETY: the caller's promise; `take` makes this the only release.
+    unsafe {
+        let batch = parts(qp).1;
+        batch.drafts.clear();
+        (batch.open, batch.unaddressed, batch.refusal) = (false, false, None);
+        if let Some(held) = batch.held.take() {
+            held.release();
+        }
     }
-    let is_refused = batch.refusal.is_some();
-    let errno = contained(
-        libc::EIO,
-        #[inline(always)]
-        || {
-            match batch.drafts[..] {
-                _ if !commit || is_refused => queue.abandon(&batch.drafts),
-                [only] => queue.post(family, only),
-                _ => {
-                    let mut run = Run::EMPTY;
-                    for draft in &batch.drafts {
-                        queue.extend(family, &mut run, *draft);
-                    }
-                    queue.ring(family, run);
-                }
-            }
+}
 
-            0
-        },
-    );
-    batch.drafts.clear();
-    (batch.open, batch.unaddressed) = (false, false);
-    let refusal = if is_refused { batch.refusal.take() } else { None };
-    if let Some(held) = batch.held.take() {
-        // SAFETY: `take` makes this the only release, and the queue is not used again.
-        unsafe { held.release() };
+unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
+    // SAFETY: the function came out of this QP, whose lock is held once `parts` is called.
+    unsafe {
+        let held = sending(qp.cast()).lock().hold();
+        parts(qp).1.held = Some(held);
     }
-    refusal.filter(|_| commit).map_or(errno, report)
+}
+
+unsafe extern "C" fn wr_complete<const F: usize, const T: usize>(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: the function came out of this QP, and the program has started a batch.
+    unsafe {
+        let errno = contained(libc::EIO, move || commit::<F, T>(qp));
+        leave(qp);
+        errno
+    }
+}
+
+unsafe extern "C" fn wr_abort(qp: *mut ibv_qp_ex) {
+    // SAFETY: as in `wr_complete`.
+    unsafe {
+        let (queue, batch) = parts(qp);
+        contained((), || queue.abandon(&batch.drafts));
+        leave(qp);
+    }
 }
 
 fn fill<const F: usize, const T: usize>(head: &mut ibv_qp_ex) {
     macro_rules! functions {
-        ($($slot:ident($qp:ident $(, $name:ident: $kind:ty)*) $(-> $result:ty)? = $body:expr;)*) => {$(
-            unsafe extern "C" fn $slot<const F: usize, const T: usize>(
-                $qp: *mut ibv_qp_ex $(, $name: $kind)*
-            ) $(-> $result)? {
-                // SAFETY: the function came out of this QP, and the interface's manual page demands
-                // the order of calls and valid pointers.
-                unsafe { $body }
+        ($($slot:ident($qp:ident $(, $name:ident: $kind:ty)*) = $body:expr;)*) => {$(
+            unsafe extern "C" fn $slot<const F: usize, const T: usize>($qp: *mut ibv_qp_ex $(, $name: $kind)*) {
+                // A function of its own, since constants do not reach through `catch_unwind`.
+                #[inline(never)]
+                unsafe fn work<const F: usize, const T: usize>($qp: *mut ibv_qp_ex $(, $name: $kind)*) {
+                    // SAFETY: the function came out of this QP, and the interface's manual page
+                    // demands the order of calls and valid pointers.
+                    unsafe { $body }
+                }
+                // SAFETY: as above.
+                unsafe {
+                    let is_whole = contained(false, move || {
+                        work::<F, T>($qp $(, $name)*);
+                        true
+                    });
+                    if !is_whole {
+                        parts($qp).1.refusal = Some(Refusal::OutOfTurn);
+                    }
+                }
             }
             head.$slot = Some($slot::<F, T>);
         )*};
     }
+    head.wr_start = Some(wr_start);
+    head.wr_complete = Some(wr_complete::<F, T>);
+    head.wr_abort = Some(wr_abort);
     functions! {
-        wr_start(qp) = {
-            let held = Some(sending(qp.cast()).lock().hold());
-            parts(qp).1.held = held;
-        };
-        wr_complete(qp) -> c_int = finish::<F, T>(qp, true);
-        wr_abort(qp) = _ = finish::<F, T>(qp, false);
-
         wr_send(qp) = begin::<F, T>(qp, Ok(Operation::Send));
         wr_send_imm(qp, immediate: u32) = begin::<F, T>(qp, Ok(Operation::SendWithImmediate(immediate)));
         wr_send_inv(qp, key: u32) = begin::<F, T>(qp, Ok(Operation::SendWithInvalidate(key)));

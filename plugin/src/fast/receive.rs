@@ -19,8 +19,8 @@ pub(super) unsafe extern "C" fn post_recv<const F: usize>(
     // SAFETY: libibverbs has read this QP's context, so it is one of ours. The rest is passed on.
     unsafe {
         match &(*qp.cast::<Qp>()).receive {
-            Some(queue) => post::<F, _>(queue, wr, bad),
-            None => no_queue(qp, wr, bad),
+            Some(queue) if try_usual::<F, _>(queue, wr) => 0,
+            _ => post_any_to_qp::<F>(qp, wr, bad),
         }
     }
 }
@@ -44,13 +44,20 @@ pub(super) unsafe extern "C" fn post_wq_recv(
 }
 
 #[inline(never)]
-unsafe extern "C" fn no_queue(_: *mut ibv_qp, wr: *mut ibv_recv_wr, bad: Bad) -> c_int {
-    // SAFETY: `bad` is the verb's own argument.
-    unsafe { refuse(Refusal::NoQueue, wr, bad) }
+unsafe extern "C" fn post_any_to_qp<const F: usize>(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_recv_wr,
+    bad: Bad,
+) -> c_int {
+    // SAFETY: as in `post_recv`.
+    unsafe {
+        match &(*qp.cast::<Qp>()).receive {
+            Some(queue) => post_any::<F, _>(queue, wr, bad),
+            None => refuse(Refusal::NoQueue, wr, bad),
+        }
+    }
 }
 
-/// Posts the usual request, alone and with one entry, without a call.
-///
 /// # Safety
 /// The requests and their lists are valid, and `bad` is null or writable.
 #[inline(always)]
@@ -60,20 +67,32 @@ unsafe fn post<const F: usize, Q: Receives>(
     bad: Bad,
 ) -> c_int {
     // SAFETY: the caller's promise.
+    unsafe { if try_usual::<F, Q>(queue, wr) { 0 } else { post_any::<F, Q>(queue, wr, bad) } }
+}
+
+/// Posts a request that is alone and has one entry, unless it is refused.
+///
+/// # Safety
+/// The request and its list are valid.
+#[inline(always)]
+unsafe fn try_usual<const F: usize, Q: Receives>(
+    queue: &BiasedLock<Q>,
+    wr: *mut ibv_recv_wr,
+) -> bool {
+    // SAFETY: the caller's promise. No receive lock is held between calls.
     unsafe {
         if let Some(request) = wr.as_ref()
             && request.next.is_null()
             && request.num_sge == 1
-            && let Some(&entry) = request.sg_list.cast::<Sge>().as_ref()
+            && let Some(entry) = request.sg_list.cast::<Sge>().as_ref()
             && entry.is_ordinary()
             && let Some(mut queue) = queue.lock_if_biased()
-            && queue.entries() != 0
-            && queue.post(FAMILIES[F], request.wr_id, entry.segment()).is_ok()
+            && queue.takes_entries()
         {
-            return 0;
+            return queue.post(FAMILIES[F], request.wr_id, entry.segment()).is_ok();
         }
-        post_any::<F, Q>(queue, wr, bad)
     }
+    false
 }
 
 #[inline(never)]

@@ -116,7 +116,7 @@ impl Completer {
             entry[31] =
                 u8::from(self.written & cq.entries != 0) << 7 | if is_send { 0x4a } else { 1 };
         } else {
-            let offset = queue.offset as u32 + counter % queue.entries * queue.stride;
+            let offset = queue.offset + counter % queue.entries * queue.stride;
             entry[24..28].copy_from_slice(&offset.to_be_bytes());
             entry[28..30].copy_from_slice(if is_send { &[0x0a, 0x80] } else { &[4, 0] });
         }
@@ -217,16 +217,49 @@ fn the_plugin_allocates_nothing_and_makes_no_system_call() {
     });
 }
 
+/// The plugin that the command carries, disassembled.
+fn disassembly() -> String {
+    let exports = finish(gilboa().arg("env")).succeeded().stdout;
+    let file = r#""$(echo "${RDMAV_DRIVERS%%:*}" | sed 's/$PLATFORM/x86_64/')-rdmav34.so""#;
+    let script = format!("{exports}\nexec objdump -dC --no-show-raw-insn -M intel {file}");
+    finish(Command::new("sh").args(["-c", &script])).succeeded().stdout
+}
+
+/// These have no `catch_unwind`, so a way to panic in them would end the user's program.
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[cfg_attr(debug_assertions, ignore = "it is about the optimised build")]
+fn the_usual_entry_points_call_nothing_that_could_panic() {
+    let listing = disassembly();
+    let names = [
+        "send::post_send",
+        "send::post_usual",
+        "send::post_gather",
+        "receive::post_recv",
+        "receive::post_srq_recv",
+        "poll::poll_cq",
+        "poll::drain",
+    ];
+    for name in names {
+        let header = format!("<gilboa_plugin::fast::{name}>:\n");
+        let bodies: Vec<_> =
+            listing.split("\n\n").filter(|function| function.contains(&header)).collect();
+        assert!(bodies.len() >= 3, "{name} is compiled {} times", bodies.len());
+        let calls =
+            bodies.iter().flat_map(|body| body.lines()).filter(|line| line.contains("\tcall"));
+        for call in calls {
+            assert!(call.contains("<gilboa_plugin::fast::"), "{name}: {call}");
+        }
+    }
+}
+
 /// No simulator shows a missing fence, so this reads what the compiler made (X11, X12).
 #[test]
 #[cfg(target_arch = "x86_64")]
 #[cfg_attr(debug_assertions, ignore = "it is about the optimised build")]
 fn every_blueflame_copy_is_ascending_word_stores_between_two_fences() {
-    let exports = finish(gilboa().arg("env")).succeeded().stdout;
-    let script = format!(
-        "{exports}\nexec objdump -d --no-show-raw-insn -M intel \"$(echo \"${{RDMAV_DRIVERS%%:*}}\" | sed 's/$PLATFORM/x86_64/')-rdmav34.so\""
-    );
-    let listing = finish(Command::new("sh").args(["-c", &script])).succeeded().stdout;
+    let listing = disassembly();
+
     let instructions: Vec<_> =
         listing.lines().filter_map(|line| Some(line.split_once('\t')?.1.trim())).collect();
     let fences: Vec<_> =

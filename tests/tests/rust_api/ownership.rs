@@ -5,18 +5,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
 use gilboa::{Access, Request, Status};
-use gilboa_sim_wire::control;
+
 use gilboa_tests::FAMILIES;
+use gilboa_tests::simulator::{counter, live_objects};
 
 use super::*;
-
-fn report() -> serde_json::Value {
-    serde_json::from_str(&control::report().unwrap()).unwrap()
-}
-
-fn counter(name: &str) -> u64 {
-    report()["cards"][0][name].as_u64().unwrap()
-}
 
 #[test]
 fn a_batch_rings_once_signals_once_and_returns_every_buffer_in_order() {
@@ -172,9 +165,7 @@ fn resources_can_be_dropped_in_any_order_and_leave_nothing() {
             drop(all);
             assert_eq!(&loose[..], b"outlives its pool");
         }
-        for card in report()["cards"].as_array().unwrap() {
-            assert_eq!(card["objects"], serde_json::json!({}));
-        }
+        assert_eq!(live_objects(), 0);
     });
 }
 

@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::thread;
 
 use gilboa::{Access, Event, Request, Status};
-use gilboa_sim_wire::control;
 use gilboa_tests::FAMILIES;
+use gilboa_tests::simulator::inject;
 
 use super::*;
 
@@ -88,7 +88,7 @@ fn a_peer_without_a_receive_and_one_that_is_gone_are_told_apart() {
 fn a_link_that_goes_down_is_an_event_and_its_port_is_passed_over() {
     on(&["connectx3"], || {
         let [mut a, _] = nodes();
-        control::inject("link-down=mlx4_0:1").unwrap();
+        inject("link-down=mlx4_0:1");
         assert_eq!(a.device.next_event(PATIENCE).unwrap(), Some(Event::PortDown(1)));
         let error = a.device.queue_pair::<Rc>(&mut a.cq, &Options::new().port(1)).unwrap_err();
         assert!(error.to_string().starts_with("port 1 of mlx4_0 is inactive"), "{error}");
@@ -106,7 +106,7 @@ fn every_wait_ends_in_an_error_after(fault: &str) {
         let waits =
             [&mut a.cq, &mut idle].map(|cq| scope.spawn(|| cq.wait(PATIENCE).unwrap_err().errno()));
         thread::sleep(Duration::from_millis(30));
-        control::inject(&format!("{fault}={}", a.device.name())).unwrap();
+        inject(&format!("{fault}={}", a.device.name()));
         assert_eq!(waits.map(|wait| wait.join().unwrap()), [libc::EIO; 2]);
     });
     assert_eq!(a.device.next_event(PATIENCE).unwrap(), Some(Event::DeviceFailed));

@@ -183,13 +183,13 @@ impl Completer {
             return None;
         }
         let mut implied = false;
-        let (mut earlier, mut step) = (oldest, 0);
-        while ids == Ids::Owned && step < skipped {
-            if self.ledger.id(earlier)? != 0 {
-                (slot, skipped, implied) = (earlier, step, true);
-                break;
+        if ids == Ids::Owned && skipped != 0 {
+            std::hint::cold_path();
+            let (mut earlier, mut step) = (oldest, 0);
+            while step < skipped && self.ledger.id(earlier)? == 0 {
+                (earlier, step) = (if earlier == last { 0 } else { earlier + 1 }, step + 1);
             }
-            (earlier, step) = (if earlier == last { 0 } else { earlier + 1 }, step + 1);
+            (slot, implied, skipped) = (earlier, step < skipped, step);
         }
 
         let id = self.id(ids, slot)?;
@@ -215,9 +215,9 @@ impl Completer {
             _ => self.named_slot(family, cqe.wqe()),
         };
         // A9
-        if family != Family::ConnectX && slot > last && cqe.wqe() == u32::MAX && !is_shared {
+        if family != Family::ConnectX && !is_shared && slot >= self.ledger.slots() {
             std::hint::cold_path();
-            slot = last;
+            slot = if cqe.wqe() == u32::MAX { last } else { slot };
         }
         let id = self.id(ids, slot)?;
         self.passed = self.passed.wrapping_add(u32::from(!is_shared));

@@ -59,24 +59,17 @@ impl Scatter for &[Sge] {
     }
 }
 
-/// The room for a list's only segment, and for its end marker if one is wanted and there is room.
-#[inline(always)]
-fn room_for_one(
-    wqe: Span<'_>,
-    offset: usize,
-    terminated: bool,
-) -> Result<(Span<'_>, Option<Span<'_>>), Refusal> {
-    let first = wqe.get(offset, UNIT).ok_or(Refusal::TooManyEntries { given: 1, most: 0 })?;
-    Ok((first, wqe.get(offset + UNIT, UNIT).filter(|_| terminated)))
-}
+const NO_ROOM: Refusal = Refusal::TooManyEntries { given: 1, most: 0 };
 
 /// One pointer segment, ready made.
 impl Scatter for Segment {
     #[inline(always)]
     fn write(self, wqe: Span<'_>, offset: usize, _: u32, terminated: bool) -> Result<u32, Refusal> {
-        let (first, end) = room_for_one(wqe, offset, terminated)?;
+        let Some(first) = wqe.get(offset, UNIT) else { return Err(NO_ROOM) };
         first.write(0, self);
-        end.inspect(|end| end.write(0, END_OF_LIST));
+        if terminated && let Some(end) = wqe.get(offset + UNIT, UNIT) {
+            end.write(0, END_OF_LIST);
+        }
         Ok(1)
     }
 }
@@ -89,11 +82,14 @@ pub struct Unchanged(pub Segment);
 impl Scatter for Unchanged {
     #[inline(always)]
     fn write(self, wqe: Span<'_>, offset: usize, _: u32, terminated: bool) -> Result<u32, Refusal> {
-        let (first, end) = room_for_one(wqe, offset, terminated)?;
+        let Some(first) = wqe.get(offset, UNIT) else { return Err(NO_ROOM) };
         if first.load_u64(8) != self.0[1] || first.load_u64(0) != self.0[0] {
             first.write(0, self.0);
         }
-        if let Some(end) = end.filter(|end| end.load_u64(0) != END_OF_LIST[0]) {
+        if terminated
+            && let Some(end) = wqe.get(offset + UNIT, UNIT)
+            && end.load_u64(0) != END_OF_LIST[0]
+        {
             end.write(0, END_OF_LIST);
         }
         Ok(1)
@@ -155,8 +151,11 @@ pub trait Receives {
     /// The queue's family.
     fn family(&self) -> Family;
 
-    /// The most scatter entries of one receive.
-    fn entries(&self) -> u32;
+    /// Whether a receive may have any scatter entry. Only an SRQ can be created without.
+    #[inline(always)]
+    fn takes_entries(&self) -> bool {
+        true
+    }
 
     /// Adds a receive to a run.
     fn push(
@@ -242,11 +241,6 @@ impl Receives for ReceiveQueue {
     #[inline(always)]
     fn family(&self) -> Family {
         self.family
-    }
-
-    #[inline(always)]
-    fn entries(&self) -> u32 {
-        self.entries
     }
 
     #[inline(always)]

@@ -90,8 +90,8 @@ impl Receives for SharedQueue {
     }
 
     #[inline(always)]
-    fn entries(&self) -> u32 {
-        self.entries
+    fn takes_entries(&self) -> bool {
+        self.entries != 0
     }
 
     #[inline(always)]
