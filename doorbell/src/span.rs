@@ -46,14 +46,13 @@ impl Span<'_> {
         Self { start: self.range(offset, length, 8), length, ..self }
     }
 
-    /// Like [`Self::part`], but `None` if they leave the span.
+    /// Like [`Self::part`], but `None` in place of a panic.
     #[inline(always)]
     pub fn get(self, offset: usize, length: usize) -> Option<Self> {
-        if offset.checked_add(length)? <= self.length {
-            Some(self.part(offset, length))
-        } else {
-            None
+        if offset.checked_add(length)? > self.length || !offset.is_multiple_of(8) {
+            return None;
         }
+        Some(Self { start: self.start.wrapping_add(offset), length, ..self })
     }
 
     #[inline(always)]
