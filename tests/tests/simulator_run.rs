@@ -211,7 +211,7 @@ fn sysfs_follows_the_faults() {
     let script = r#"cd /sys/class/infiniband; cat mlx4_0/ports/2/state
         "$GILBOA" fault link-down=mlx4_0:2 remove=mlx4_1; cat mlx4_0/ports/2/state; ls; ls /dev/infiniband"#;
     let listing = finish(&mut shell(&SIM, script)).succeeded().stdout;
-    assert_eq!(listing, "4: ACTIVE\n1: DOWN\nmlx4_0\nuverbs0\n");
+    assert_eq!(listing, "4: ACTIVE\n1: DOWN\nmlx4_0\nrdma_cm\nuverbs0\n");
 }
 
 #[test]
