@@ -41,3 +41,14 @@ pub fn accesses_before_stores() {
 pub fn write_combining() {
     barrier!(x86: "sfence", arm: "dsb st");
 }
+
+/// Hides from the compiler how `pointer` was computed, or else it keeps all the parts in registers.
+#[inline(always)]
+pub(crate) fn folded(mut pointer: *mut u8) -> *mut u8 {
+    // SAFETY: it does nothing.
+    #[expect(clippy::pointers_in_nomem_asm_block, reason = "nothing is read through it")]
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) pointer, options(nostack, preserves_flags, nomem, pure));
+    }
+    pointer
+}

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use memmap2::MmapRaw;
 
 use crate::uar::{device_page, sever};
-use crate::{BiasedLock, Span, barrier, page_size};
+use crate::{BiasedLock, Span, page_size};
 
 const BLOCK: usize = 64;
 
@@ -21,39 +21,72 @@ pub struct BlueFlame {
     map: Arc<MmapRaw>,
 }
 
-impl BlueFlame {
-    /// The largest WQE that it takes, in bytes (X9).
-    pub fn capacity(&self) -> usize {
-        self.half
-    }
+/// The blocks of a WQE, and a register that has room for them.
+#[derive(Debug)]
+pub struct Flame<'a> {
+    register: &'a BlueFlame,
+    /// At least one, and whole.
+    blocks: Span<'a>,
+}
 
-    /// Sends the first `bytes` of a WQE that is complete in its ring (X10).
-    ///
-    /// # Panics
-    /// If they exceed the register or, in whole blocks, the WQE's slot.
+impl BlueFlame {
+    /// The first `bytes` of a WQE, if in whole blocks they fit its slot and half a register (X9).
     #[inline(always)]
-    pub fn send(&self, wqe: Span<'_>, bytes: usize) {
-        let bytes = (bytes + BLOCK - 1) & !(BLOCK - 1);
-        let from = wqe.part(0, bytes).start().cast::<usize>();
-        if bytes > self.half {
-            crate::span::out_of_bounds();
-        }
+    pub fn fit<'a>(&'a self, wqe: Span<'a>, bytes: u32) -> Option<Flame<'a>> {
+        let last = (bytes as usize).checked_sub(1)? | (BLOCK - 1);
+        (last < self.half).then_some(Flame { register: self, blocks: wqe.get(0, last + 1)? })
+    }
+}
+
+impl Flame<'_> {
+    /// Sends the WQE, which is complete in its ring (X10).
+    #[inline(always)]
+    pub fn send(self) {
         // X12: barrier, copy, flush and switch, all under the register's lock.
-        let mut next = self.next.lock();
-        let to = std::ptr::with_exposed_provenance_mut::<usize>(*next);
-        barrier::write_combining();
-        // X11: whole blocks, in ascending word stores.
-        const WORDS: usize = BLOCK / size_of::<usize>();
-        let (mut from, mut to, end) = (from, to, from.wrapping_byte_add(bytes));
-        while from != end {
-            for word in 0..WORDS {
-                // SAFETY: both ranges hold `bytes`, as checked above, and are aligned.
-                unsafe { to.add(word).write_volatile(from.add(word).read_volatile()) };
-            }
-            (from, to) = (from.wrapping_add(WORDS), to.wrapping_add(WORDS));
+        let mut next = self.register.next.lock();
+        let to = std::ptr::with_exposed_provenance_mut(*next);
+        // SAFETY: `fit` has checked the blocks, and that half a register holds them.
+        unsafe { copy_fenced(self.blocks.start(), to, self.blocks.length()) };
+        *next ^= self.register.half;
+    }
+}
+
+/// Copies whole blocks in ascending word stores (X11), between two fences (X12). No simulator would
+/// show what a compiler makes of that, so on x86-64 it has no say.
+///
+/// # Safety
+/// Both ranges are aligned and valid for `bytes`, which is a multiple of a block and not 0.
+#[inline(always)]
+unsafe fn copy_fenced(from: *const u8, to: *mut u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller's promise. The offset counts up to 0, from the ranges' starts to their ends.
+    unsafe {
+        std::arch::asm!(
+            "sfence",
+            "2:",
+            ".irp at, 0, 8, 16, 24, 32, 40, 48, 56",
+            "mov {word}, [{from} + {offset} + \\at]",
+            "mov [{to} + {offset} + \\at], {word}",
+            ".endr",
+            "add {offset}, 64",
+            "jnz 2b",
+            "sfence",
+            from = in(reg) from.add(bytes),
+            to = in(reg) to.add(bytes),
+            offset = inout(reg) bytes.wrapping_neg() => _,
+            word = out(reg) _,
+            options(nostack),
+        );
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        let (from, to) = (from.cast::<usize>(), to.cast::<usize>());
+        crate::barrier::write_combining();
+        for word in 0..bytes / size_of::<usize>() {
+            // SAFETY: the caller's promise.
+            unsafe { to.add(word).write_volatile(from.add(word).read_volatile()) };
         }
-        barrier::write_combining();
-        *next ^= self.half;
+        crate::barrier::write_combining();
     }
 }
 

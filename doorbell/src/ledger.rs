@@ -1,18 +1,19 @@
 //! All that the posting half and the completing half of a work queue share.
 
 use std::collections::TryReserveError;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release as Publish};
 
-use crate::sync::{AtomicU32, AtomicU64};
+use crate::sync::AtomicU64;
 
 /// Frees what an id stands for, when its queue goes with the request unfinished. 0 stands for nothing.
 pub type Release = fn(u64);
 
 #[derive(Debug)]
 struct Shared {
-    retired: AtomicU32,
-    ids: Box<[AtomicU64]>,
+    /// The count, and then the ids, of which there is at least one. One pointer reaches both.
+    words: Box<[AtomicU64]>,
     release: Option<Release>,
 }
 
@@ -22,104 +23,143 @@ struct Shared {
 /// card has completed it, so the card orders that direction. The count orders the other.
 #[derive(Clone, Debug)]
 pub struct Ledger {
-    /// A copy of `shared.ids`, which spares the poster the cache line that the poller writes.
-    ids: *const [AtomicU64],
+    book: Book<'static>,
     shared: Arc<Shared>,
 }
 
-// SAFETY: the pointer is to atomics that `shared` owns.
-unsafe impl Send for Ledger {}
+/// An open [`Ledger`], which can stay in registers.
+#[derive(Clone, Copy, Debug)]
+pub struct Book<'a> {
+    words: *const AtomicU64,
+    slots: u32,
+    last: u32,
+    ledger: PhantomData<&'a Ledger>,
+}
+
+/// One slot's id.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry<'a>(&'a AtomicU64);
+
+// SAFETY: the pointer is to atomics that a ledger owns.
+unsafe impl Send for Book<'_> {}
 // SAFETY: as above.
-unsafe impl Sync for Ledger {}
+unsafe impl Sync for Book<'_> {}
 
 impl Ledger {
     /// A ledger of `slots` ids, all 0.
     pub fn new(slots: u32, release: Option<Release>) -> Result<Self, TryReserveError> {
-        let mut ids = Vec::new();
-        ids.try_reserve_exact(slots as usize)?;
-        ids.resize_with(slots as usize, || AtomicU64::new(0));
-        Ok(Self::of(ids, release))
+        let mut words = Vec::new();
+        words.try_reserve_exact(1 + slots.max(1) as usize)?;
+        Ok(Self::within(words, slots, release))
     }
 
     /// A ledger of no slots.
     pub fn empty() -> Self {
-        Self::of(Vec::new(), None)
+        Self::within(Vec::new(), 0, None)
     }
 
-    fn of(ids: Vec<AtomicU64>, release: Option<Release>) -> Self {
-        let shared = Arc::new(Shared { retired: AtomicU32::new(0), ids: ids.into(), release });
-        Self { ids: &raw const *shared.ids, shared }
+    fn within(mut words: Vec<AtomicU64>, slots: u32, release: Option<Release>) -> Self {
+        let last = slots.max(1) - 1;
+        words.resize_with(2 + last as usize, || AtomicU64::new(0));
+        let shared = Arc::new(Shared { words: words.into(), release });
+        let book = Book { words: shared.words.as_ptr(), slots, last, ledger: PhantomData };
+        Self { book, shared }
     }
 
+    /// Opens it.
     #[inline(always)]
-    fn ids(&self) -> &[AtomicU64] {
-        // SAFETY: `shared` keeps them alive.
-        unsafe { &*self.ids }
-    }
-
-    /// The number of slots.
-    #[inline(always)]
-    pub fn slots(&self) -> u32 {
-        self.ids().len() as u32
-    }
-
-    /// Poster: notes the request in a free slot.
-    #[inline(always)]
-    pub fn enter(&self, slot: u32, id: u64) {
-        let (ids, slot) = (self.ids(), slot as usize);
-        if slot < ids.len() {
-            ids[slot].store(id, Relaxed);
-        }
-    }
-
-    /// # Safety
-    /// There is such a slot.
-    #[inline(always)]
-    pub(crate) unsafe fn place(&self, slot: u32) -> *const AtomicU64 {
-        // SAFETY: the caller's promise.
-        unsafe { self.ids.cast::<AtomicU64>().add(slot as usize) }
-    }
-
-    /// Poller: the request in a slot that the card named; `None` if there is no such slot.
-    #[inline(always)]
-    pub fn id(&self, slot: u32) -> Option<u64> {
-        let (ids, slot) = (self.ids(), slot as usize);
-        if slot < ids.len() { Some(ids[slot].load(Relaxed)) } else { None }
-    }
-
-    /// Poller: like [`Self::id`], and leaves 0, so that an id that owns something has one owner.
-    #[inline(always)]
-    pub fn take(&self, slot: u32) -> Option<u64> {
-        let id = self.id(slot)?;
-        self.enter(slot, 0);
-
-        Some(id)
+    pub fn book(&self) -> Book<'_> {
+        self.book
     }
 
     /// Poller: frees what the id in `slot` stands for, since its completion is thrown away.
     pub fn discard(&self, slot: u32) {
-        if let (Some(release), Some(id)) = (self.shared.release, self.take(slot)) {
-            release(id);
+        if let (Some(release), Some(entry)) = (self.shared.release, self.book().entry(slot)) {
+            release(entry.take());
         }
+    }
+}
+
+impl<'a> Book<'a> {
+    /// The number of slots.
+    #[inline(always)]
+    pub fn slots(self) -> u32 {
+        self.slots
+    }
+
+    /// The last slot, or 0 if there is none.
+    #[inline(always)]
+    pub fn last(self) -> u32 {
+        self.last
+    }
+
+    /// The entry of a slot that the card named, if there is such a slot.
+    #[inline(always)]
+    pub fn entry(self, slot: u32) -> Option<Entry<'a>> {
+        // SAFETY: a slot below `slots` is at most `last`.
+        (slot < self.slots).then(|| unsafe { self.entry_unchecked(slot) })
+    }
+
+    /// The entry that `counter` comes to, where the number of slots is a power of two.
+    #[inline(always)]
+    pub fn wrapped(self, counter: u32) -> Entry<'a> {
+        // SAFETY: the slot is at most `last`, whatever their number.
+        unsafe { self.entry_unchecked(counter & self.last) }
+    }
+
+    /// # Safety
+    /// `slot` is at most `last`.
+    #[inline(always)]
+    pub(crate) unsafe fn entry_unchecked(self, slot: u32) -> Entry<'a> {
+        // SAFETY: there are `last + 1` ids after the count.
+        Entry(unsafe { &*self.words.add(1 + slot as usize) })
+    }
+
+    #[inline(always)]
+    fn count(self) -> &'a AtomicU64 {
+        // SAFETY: the ledger keeps its words alive.
+        unsafe { &*self.words }
     }
 
     /// Poller: frees the slots of the first `count` requests. It has read their ids.
     #[inline(always)]
-    pub fn retire(&self, count: u32) {
-        self.shared.retired.store(count, Publish);
+    pub fn retire(self, count: u32) {
+        self.count().store(count.into(), Publish);
     }
 
-    /// Poster: how many requests have left the queue in all.
+    /// How many requests have left the queue in all.
     #[inline(always)]
-    pub fn retired(&self) -> u32 {
-        self.shared.retired.load(Acquire)
+    pub fn retired(self) -> u32 {
+        self.count().load(Acquire) as u32
+    }
+}
+
+impl Entry<'_> {
+    /// Poster: notes the request in a free slot.
+    #[inline(always)]
+    pub fn set(self, id: u64) {
+        self.0.store(id, Relaxed);
+    }
+
+    /// Poller: the id.
+    #[inline(always)]
+    pub fn get(self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    /// Poller: like [`Self::get`], and leaves 0, so that an id that owns something has one owner.
+    #[inline(always)]
+    pub fn take(self) -> u64 {
+        let id = self.get();
+        self.set(0);
+        id
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
         if let Some(release) = self.release {
-            self.ids.iter().for_each(|id| release(id.load(Relaxed)));
+            self.words[1..].iter().for_each(|id| release(id.load(Relaxed)));
         }
     }
 }

@@ -9,12 +9,15 @@
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sync::{self, AtomicU8, AtomicU32, AtomicUsize};
 
 /// Thread pointers are aligned, which leaves their low bits for the seat.
 const SEATS: usize = 4;
+/// The flag after the seats' is the spin lock.
+const LOCKED: usize = SEATS;
 const NOBODY: usize = 0;
 const MAX_PATIENCE: u32 = 1 << 20;
 
@@ -24,11 +27,9 @@ const MAX_PATIENCE: u32 = 1 << 20;
 pub struct BiasedLock<T> {
     history: History,
     bias: AtomicUsize,
-    inside: [AtomicU8; SEATS],
-    locked: AtomicU8,
-    /// The user has promised that no lock is needed. `unheeded` is then the flag that guards clear.
+    flags: [AtomicU8; SEATS + 1],
+    /// The user has promised that no lock is needed, so any thread may simply take the bias.
     waived: bool,
-    unheeded: AtomicU8,
     value: UnsafeCell<T>,
 }
 
@@ -47,21 +48,21 @@ unsafe impl<T: Send> Sync for BiasedLock<T> {}
 
 /// Access to a locked value.
 pub struct Guard<'a, T> {
-    value: &'a UnsafeCell<T>,
-    flag: &'a AtomicU8,
+    lock: &'a BiasedLock<T>,
+    /// Which of its flags is ours. As an index it costs no instruction of its own.
+    flag: usize,
 }
 
 /// Access to a locked value that leaves the bias as it found it.
 pub struct Visit<'a, T> {
     guard: Guard<'a, T>,
-    bias: &'a AtomicUsize,
     found: usize,
 }
 
 /// A lock that stays held between two calls of a C interface.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-pub struct Held(*const AtomicU8);
+pub struct Held(NonNull<AtomicU8>);
 
 // SAFETY: it is only an address; using it is unsafe.
 unsafe impl Send for Held {}
@@ -72,15 +73,14 @@ impl<T> BiasedLock<T> {
         Self {
             history: History::default(),
             bias: AtomicUsize::new(NOBODY),
-            inside: Default::default(),
-            locked: AtomicU8::new(0),
+            flags: Default::default(),
             waived: false,
-            unheeded: AtomicU8::new(0),
             value: UnsafeCell::new(value),
         }
     }
 
-    /// Like [`Self::new`], but with `waived` there is no locking at all, except among visits.
+    /// Like [`Self::new`], but with `waived` no thread ever waits, fences or uses an atomic
+    /// instruction, except among visits.
     ///
     /// # Safety
     /// With `waived`, no two guards ever exist at once.
@@ -106,25 +106,27 @@ impl<T> BiasedLock<T> {
     #[inline(always)]
     fn try_seat(&self, may_be_held: bool) -> Option<Guard<'_, T>> {
         let bias = self.bias.load(Relaxed);
-        if let Some(flag) = self.inside.get(bias ^ sync::thread_identity())
+        let seat = bias ^ sync::thread_identity();
+        if let Some(flag) = self.flags[..SEATS].get(seat)
             && !(may_be_held && flag.load(Relaxed) != 0)
         {
             flag.store(1, Relaxed);
             sync::light_fence();
             if self.bias.load(Acquire) == bias {
-                return Some(self.guard(flag));
+                return Some(self.guard(seat));
             }
+            std::hint::cold_path();
             flag.store(0, Release);
         }
         std::hint::cold_path();
-        self.waived.then(|| self.guard(&self.unheeded))
+        None
     }
 
     /// Takes the lock for a control call, which neither earns the bias nor takes it away for good.
     pub fn visit(&self) -> Visit<'_, T> {
         self.spin();
-        let found = self.withdraw_bias();
-        Visit { guard: self.guard(&self.locked), bias: &self.bias, found }
+        let found = if self.waived { self.bias.load(Relaxed) } else { self.withdraw_bias() };
+        Visit { guard: self.guard(LOCKED), found }
     }
 
     /// The value, for a caller that has [kept the lock held](Guard::hold).
@@ -134,35 +136,39 @@ impl<T> BiasedLock<T> {
     }
 
     #[inline(always)]
-    fn guard<'a>(&'a self, flag: &'a AtomicU8) -> Guard<'a, T> {
-        Guard { value: &self.value, flag }
+    fn guard(&self, flag: usize) -> Guard<'_, T> {
+        Guard { lock: self, flag }
     }
 
     /// Takes the lock the ordinary way, and returns the flag that leaves it.
     #[inline(never)]
-    fn contend(&self) -> &AtomicU8 {
+    fn contend(&self) -> usize {
+        let me = sync::thread_identity();
+        if self.waived {
+            self.bias.store(me, Relaxed);
+            return 0;
+        }
         self.spin();
         let History { last_thread, streak, patience, .. } = &self.history;
         if self.withdraw_bias() != NOBODY {
             let doubled = patience.load(Relaxed) * 2;
             patience.store(doubled.clamp(sync::FIRST_PATIENCE, MAX_PATIENCE), Relaxed);
         }
-        let me = sync::thread_identity();
         let run = if last_thread.load(Relaxed) == me { streak.load(Relaxed) + 1 } else { 0 };
         let earned = run >= patience.load(Relaxed);
         last_thread.store(me, Relaxed);
         streak.store(if earned { 0 } else { run }, Relaxed);
-        if earned { self.grant(me) } else { &self.locked }
+        if earned { self.grant(me) } else { LOCKED }
     }
 
     #[inline]
     fn spin(&self) {
         let mut round = 0u32;
-        while self.locked.compare_exchange(0, 1, Acquire, Relaxed).is_err() {
+        while self.flags[LOCKED].compare_exchange(0, 1, Acquire, Relaxed).is_err() {
             while {
                 sync::back_off(round);
                 round = round.saturating_add(1);
-                self.locked.load(Relaxed) != 0
+                self.flags[LOCKED].load(Relaxed) != 0
             } {}
         }
     }
@@ -178,7 +184,7 @@ impl<T> BiasedLock<T> {
                 sync::heavy_fence();
             }
             let mut round = 0u32;
-            while self.inside[bias % SEATS].load(Acquire) != 0 {
+            while self.flags[bias % SEATS].load(Acquire) != 0 {
                 sync::back_off(round);
                 round = round.saturating_add(1);
             }
@@ -188,25 +194,31 @@ impl<T> BiasedLock<T> {
 
     /// Trades the spin lock for the bias, unless other threads have taken all the seats.
     #[cold]
-    fn grant(&self, me: usize) -> &AtomicU8 {
+    fn grant(&self, me: usize) -> usize {
         let seated = &self.history.seated;
         let seat = seated.iter().position(|thread| [me, NOBODY].contains(&thread.load(Relaxed)));
         let Some(seat) = seat.filter(|_| me.is_multiple_of(SEATS) && sync::bias_available()) else {
-            return &self.locked;
+            return LOCKED;
         };
         seated[seat].store(me, Relaxed);
-        self.inside[seat].store(1, Relaxed);
+        self.flags[seat].store(1, Relaxed);
         self.bias.store(me | seat, Relaxed);
-        self.locked.store(0, Release);
-        &self.inside[seat]
+        self.flags[LOCKED].store(0, Release);
+        seat
     }
 }
 
 impl<T> Guard<'_, T> {
+    #[inline(always)]
+    fn flag(&self) -> &AtomicU8 {
+        // SAFETY: a guard is made only with a seat or with `LOCKED`.
+        unsafe { self.lock.flags.get_unchecked(self.flag) }
+    }
+
     /// Keeps the lock held until [`Held::release`].
     #[inline(always)]
     pub fn hold(self) -> Held {
-        Held(std::mem::ManuallyDrop::new(self).flag)
+        Held(std::mem::ManuallyDrop::new(self).flag().into())
     }
 }
 
@@ -218,7 +230,7 @@ impl Held {
     #[inline(always)]
     pub unsafe fn release(self) {
         // SAFETY: the flag is part of the lock.
-        unsafe { &*self.0 }.store(0, Release);
+        unsafe { self.0.as_ref() }.store(0, Release);
     }
 }
 
@@ -228,7 +240,7 @@ impl<T> Deref for Guard<'_, T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: the lock is held.
-        unsafe { &*self.value.get() }
+        unsafe { &*self.lock.value.get() }
     }
 }
 
@@ -236,14 +248,14 @@ impl<T> DerefMut for Guard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: the lock is held, by this guard alone.
-        unsafe { &mut *self.value.get() }
+        unsafe { &mut *self.lock.value.get() }
     }
 }
 
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.flag.store(0, Release);
+        self.flag().store(0, Release);
     }
 }
 
@@ -263,6 +275,6 @@ impl<T> DerefMut for Visit<'_, T> {
 
 impl<T> Drop for Visit<'_, T> {
     fn drop(&mut self) {
-        self.bias.store(self.found, Release);
+        self.guard.lock.bias.store(self.found, Release);
     }
 }

@@ -1,8 +1,8 @@
 //! How an SRQ's slots come back to its poster, in any order and from any number of CQs (C10).
 //!
-//! A poller pushes a slot on a stack and publishes the top together with a running count. The poster
-//! never writes to the stack: from the count it knows how many slots are new, and walks down that
-//! far. So the first CQ has a lane in which nobody needs an atomic instruction; others share a second.
+//! The first CQ has a queue of slot numbers to itself, in which nobody needs an atomic instruction.
+//! Others push on a stack, and publish its top together with a running count. The poster never pops:
+//! from the count it knows how many slots are new, and walks down that far.
 
 use std::collections::TryReserveError;
 use std::sync::Arc;
@@ -10,29 +10,50 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sync::{AtomicU32, AtomicU64, AtomicUsize};
 
-/// The stacks of returned slots.
+/// The returned slots. Every slot that it names exists.
 #[derive(Debug)]
 pub struct Returns {
+    /// How many slots have joined the queue in all, and then its places, a power of two of them.
+    queue: Box<[AtomicU32]>,
     /// The count in the high half, the top slot in the low one.
-    tops: [AtomicU64; 2],
+    top: AtomicU64,
     below: Box<[AtomicU32]>,
     first_poller: AtomicUsize,
 }
 
+/// [`Returns`], with a short way to its queue.
+#[derive(Clone, Debug)]
+struct Open {
+    queue: *const AtomicU32,
+    last: u32,
+    returns: Arc<Returns>,
+}
+
+// SAFETY: the pointer is to atomics that `returns` owns.
+unsafe impl Send for Open {}
+// SAFETY: as above.
+unsafe impl Sync for Open {}
+
 /// A poller's way back to the poster.
 #[derive(Clone, Debug)]
 pub struct Lane {
-    returns: Arc<Returns>,
-    exclusive: bool,
+    open: Open,
+    /// The number of slots if the queue is this poller's, else 0.
+    own_slots: u32,
 }
 
-/// The poster's free slots.
+/// The poster's free slots. One of them, the spare, is the next to be used.
 #[derive(Debug)]
 pub struct Supply {
-    returns: Arc<Returns>,
-    next: u32,
-    left: u32,
-    seen: [u32; 2],
+    open: Open,
+    spare: u32,
+    /// How many it has taken from the queue, and how many had joined when it last looked.
+    dequeued: u32,
+    joined: u32,
+    /// The same for the stack, and the next one to take from there.
+    unstacked: u32,
+    stacked: u32,
+    next_stacked: u32,
 }
 
 impl Returns {
@@ -40,7 +61,30 @@ impl Returns {
     /// must be used by one thread at a time.
     pub fn lane(self: &Arc<Self>, poller: usize) -> Lane {
         let first = self.first_poller.compare_exchange(0, poller, Relaxed, Relaxed);
-        Lane { returns: self.clone(), exclusive: first.is_ok() || first == Err(poller) }
+        let is_first = first.is_ok() || first == Err(poller);
+        Lane { open: self.open(), own_slots: if is_first { self.below.len() as u32 } else { 0 } }
+    }
+
+    fn open(self: &Arc<Self>) -> Open {
+        Open {
+            queue: self.queue.as_ptr(),
+            last: self.queue.len() as u32 - 2,
+            returns: self.clone(),
+        }
+    }
+}
+
+impl Open {
+    #[inline(always)]
+    fn joined(&self) -> &AtomicU32 {
+        // SAFETY: `returns` keeps the queue alive.
+        unsafe { &*self.queue }
+    }
+
+    #[inline(always)]
+    fn place(&self, counter: u32) -> &AtomicU32 {
+        // SAFETY: there are `last + 1` places after the count.
+        unsafe { &*self.queue.add(1 + (counter & self.last) as usize) }
     }
 }
 
@@ -48,56 +92,92 @@ impl Lane {
     /// Gives back a slot whose id has been read. One that does not exist is ignored.
     #[inline(always)]
     pub fn give_back(&self, slot: u32) {
-        let Some(below) = self.returns.below.get(slot as usize) else { return };
-        let push = |top: u64| {
-            below.store(top as u32, Relaxed);
-            // The carry out of the low half adds one to the count.
-            (top | u64::from(u32::MAX)).wrapping_add(1 + u64::from(slot))
-        };
-        let [own, shared] = &self.returns.tops;
-        if self.exclusive {
-            own.store(push(own.load(Relaxed)), Release);
-        } else {
-            std::hint::cold_path();
-            let _always = shared.fetch_update(Release, Relaxed, |top| Some(push(top)));
+        if slot < self.own_slots {
+            let joined = self.open.joined();
+            let count = joined.load(Relaxed);
+            self.open.place(count).store(slot, Relaxed);
+            return joined.store(count.wrapping_add(1), Release);
+        }
+        std::hint::cold_path();
+        let Returns { top, below, .. } = &*self.open.returns;
+        if let Some(below) = below.get(slot as usize) {
+            let _always = top.fetch_update(Release, Relaxed, |top| {
+                below.store(top as u32, Relaxed);
+                // The carry out of the low half adds one to the count.
+                Some((top | u64::from(u32::MAX)).wrapping_add(1 + u64::from(slot)))
+            });
         }
     }
 }
 
 impl Supply {
-    /// Starts with the slots from 1 up to `slots` free, in that order.
+    /// Starts with all of `slots` free, in order.
+    ///
+    /// # Panics
+    /// If there are none.
     pub fn new(slots: u32) -> Result<Self, TryReserveError> {
-        let mut below = Vec::new();
+        assert!(slots > 0);
+        let (mut queue, mut below, places) = (Vec::new(), Vec::new(), slots.next_power_of_two());
+        queue.try_reserve_exact(1 + places as usize)?;
         below.try_reserve_exact(slots as usize)?;
-        below.extend((1..=slots).map(AtomicU32::new));
-        let returns =
-            Returns { tops: Default::default(), below: below.into(), first_poller: 0.into() };
-        Ok(Self { returns: Arc::new(returns), next: 1, left: slots.max(1) - 1, seen: [0; 2] })
+        queue.push(AtomicU32::new(slots - 1));
+        queue.extend((1..=places).map(|slot| AtomicU32::new(slot % slots)));
+        below.resize_with(slots as usize, || AtomicU32::new(0));
+        let (queue, below) = (queue.into(), below.into());
+        let open = Arc::new(Returns { queue, top: 0.into(), below, first_poller: 0.into() }).open();
+        Ok(Self {
+            open,
+            spare: 0,
+            dequeued: 0,
+            joined: 0,
+            unstacked: 0,
+            stacked: 0,
+            next_stacked: 0,
+        })
     }
 
     /// Where pollers get their lanes.
     pub fn returns(&self) -> &Arc<Returns> {
-        &self.returns
+        &self.open.returns
     }
 
-    /// A free slot, if there is one.
+    /// The spare slot, which is below the number of slots.
     #[inline(always)]
-    pub fn take(&mut self) -> Option<u32> {
-        if self.left == 0 && !self.collect(0) && !self.collect(1) {
-            return None;
+    pub fn spare(&self) -> u32 {
+        self.spare
+    }
+
+    /// How many slots have been used in all.
+    #[inline(always)]
+    pub fn used(&self) -> u32 {
+        self.dequeued.wrapping_add(self.unstacked)
+    }
+
+    /// Uses up the spare, if there is another to take its place (C9), and returns that one.
+    #[inline(always)]
+    pub fn advance(&mut self) -> Option<u32> {
+        let dequeued = self.dequeued;
+        if dequeued == self.joined {
+            std::hint::cold_path();
+            self.joined = self.open.joined().load(Acquire);
+            if dequeued == self.joined {
+                return self.unstack();
+            }
         }
-        let slot = self.next;
-        self.left -= 1;
-        self.next = self.returns.below.get(slot as usize)?.load(Relaxed);
-        Some(slot)
+        self.spare = self.open.place(dequeued).load(Relaxed);
+        self.dequeued = dequeued.wrapping_add(1);
+        Some(self.spare)
     }
 
     #[inline(always)]
-    fn collect(&mut self, lane: usize) -> bool {
-        let top = self.returns.tops[lane].load(Acquire);
-        let count = (top >> 32) as u32;
-        (self.next, self.left) = (top as u32, count.wrapping_sub(self.seen[lane]));
-        self.seen[lane] = count;
-        self.left != 0
+    fn unstack(&mut self) -> Option<u32> {
+        if self.unstacked == self.stacked {
+            let top = self.open.returns.top.load(Acquire);
+            (self.stacked, self.next_stacked) = ((top >> 32) as u32, top as u32);
+        }
+        let slot = Some(self.next_stacked).filter(|_| self.unstacked != self.stacked)?;
+        self.next_stacked = self.open.returns.below.get(slot as usize)?.load(Relaxed);
+        (self.spare, self.unstacked) = (slot, self.unstacked.wrapping_add(1));
+        Some(slot)
     }
 }

@@ -3,7 +3,10 @@
 use std::hint::assert_unchecked;
 use std::sync::Arc;
 
-use crate::{Pages, Span};
+use crate::{Pages, Span, barrier};
+
+/// The parity of an odd lap, as the cards have it in their owner bytes.
+pub(crate) const ODD_LAP: u8 = 0x80;
 
 /// A ring whose slots have at least `LEAST` bytes, so that accesses below that need no check.
 #[derive(Clone, Debug)]
@@ -66,65 +69,8 @@ impl<const LEAST: usize> Ring<LEAST> {
         // SAFETY: `new` checked the stride, and that all slots up to `last` lie in the pages.
         unsafe {
             assert_unchecked(self.stride as usize >= LEAST);
-            Span::new(
-                self.start.add(index.unchecked_mul(self.stride) as usize),
-                self.stride as usize,
-            )
+            let start = self.start.add(index.unchecked_mul(self.stride) as usize);
+            Span::new(barrier::folded(start), self.stride as usize)
         }
-    }
-}
-
-/// A place that walks round a ring, with no sum or check to make on looking at it. It shows the last
-/// `BYTES` of each slot.
-#[derive(Debug)]
-pub struct Cursor<const BYTES: usize> {
-    here: *mut u8,
-    end: *mut u8,
-    ring: Ring<BYTES>,
-}
-
-// SAFETY: the pointers are into the ring, which may be sent.
-unsafe impl<const BYTES: usize> Send for Cursor<BYTES> {}
-
-impl<const BYTES: usize> Cursor<BYTES> {
-    /// Starts at the slot `index`.
-    pub fn new(ring: Ring<BYTES>, index: u32) -> Self {
-        let here = Self::tail(&ring, index).start();
-        let end = Self::tail(&ring, ring.last).start().wrapping_add(ring.stride as usize);
-        Self { here, end, ring }
-    }
-
-    fn tail(ring: &Ring<BYTES>, index: u32) -> Span<'_> {
-        ring.slot(index).part(ring.stride as usize - BYTES, BYTES)
-    }
-
-    /// The ring.
-    #[inline(always)]
-    pub fn ring(&self) -> &Ring<BYTES> {
-        &self.ring
-    }
-
-    /// What the cursor would show at the slot `index`.
-    pub fn at(&self, index: u32) -> Span<'_> {
-        Self::tail(&self.ring, index)
-    }
-
-    /// The present slot.
-    #[inline(always)]
-    pub fn here(&self) -> Span<'_> {
-        // SAFETY: `here` starts as a slot's tail and only ever moves to another's.
-        unsafe { Span::new(self.here, BYTES) }
-    }
-
-    /// Moves to the next slot, and says whether that is the ring's first.
-    #[inline(always)]
-    pub fn advance(&mut self) -> bool {
-        self.here = self.here.wrapping_add(self.ring.stride as usize);
-        let wrapped = self.here == self.end;
-        if wrapped {
-            std::hint::cold_path();
-            self.here = self.ring.start.wrapping_add(self.ring.stride as usize - BYTES);
-        }
-        wrapped
     }
 }

@@ -99,15 +99,15 @@ fn a_poster_reuses_a_slot_only_after_the_poller_has_taken_its_id() {
                 while completed.load(Acquire) < count {
                     thread::yield_now();
                 }
-                assert_eq!(ids.take(0), Some(count.into()));
-                ids.retire(count);
+                assert_eq!(ids.book().wrapped(0).take(), count.into());
+                ids.book().retire(count);
             }
         });
         for count in 1..=2 {
-            while ledger.retired() < count - 1 {
+            while ledger.book().retired() < count - 1 {
                 thread::yield_now();
             }
-            ledger.enter(0, count.into());
+            ledger.book().wrapped(0).set(count.into());
             card.store(count, Release);
         }
         poller.join().unwrap();
@@ -118,15 +118,15 @@ fn a_poster_reuses_a_slot_only_after_the_poller_has_taken_its_id() {
 fn slots_from_three_pollers_reach_the_poster_once_each() {
     model(|| {
         let mut supply = Supply::new(5).unwrap();
-        assert_eq!(std::iter::from_fn(|| supply.take()).collect::<Vec<_>>(), [1, 2, 3, 4]);
-        let pollers = [(1, vec![1, 2]), (2, vec![3]), (3, vec![4])].map(|(poller, slots)| {
+        assert_eq!(std::iter::from_fn(|| supply.advance()).collect::<Vec<_>>(), [1, 2, 3, 4]);
+        let pollers = [(1, vec![0, 1]), (2, vec![2]), (3, vec![3])].map(|(poller, slots)| {
             let lane = supply.returns().lane(poller);
             thread::spawn(move || slots.into_iter().for_each(|slot| lane.give_back(slot)))
         });
-        let mut slots: Vec<_> = supply.take().into_iter().collect();
+        let mut slots: Vec<_> = supply.advance().into_iter().collect();
         pollers.into_iter().for_each(|poller| poller.join().unwrap());
-        slots.extend(std::iter::from_fn(|| supply.take()));
+        slots.extend(std::iter::from_fn(|| supply.advance()));
         slots.sort_unstable();
-        assert_eq!(slots, [1, 2, 3, 4]);
+        assert_eq!(slots, [0, 1, 2, 3]);
     });
 }

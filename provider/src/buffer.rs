@@ -6,22 +6,24 @@ use std::ptr::{self, NonNull};
 use std::{fmt, slice};
 
 use gilboa_wqe::cqe::GRH_BYTES;
-use gilboa_wqe::segment::{Segment, Sge};
+use gilboa_wqe::pair;
+use gilboa_wqe::segment::Segment;
 
 use crate::pool::Store;
 
 /// What is known of a buffer. It lies in its pool, where the card cannot reach.
 #[derive(Debug)]
-#[repr(align(64))]
+#[repr(C, align(64))]
 pub(crate) struct Header {
     /// The whole buffer as a receive WQE names it.
     pub(crate) whole: Segment,
     pub(crate) memory: *mut u8,
-    pub(crate) size: u32,
+    /// These two lie so that one load and one swap make a segment's first word.
     pub(crate) key: u32,
-    /// The contents; they never reach past `size`.
-    pub(crate) start: u32,
     pub(crate) length: u32,
+    /// Where the contents start. With `length`, they never reach past `size`.
+    pub(crate) start: u32,
+    pub(crate) size: u32,
     pub(crate) tag: u32,
     pub(crate) next_free: *mut Header,
     pub(crate) store: *const Store,
@@ -94,15 +96,15 @@ impl Buffer {
         (self.header().start == GRH_BYTES).then(|| unsafe { &*self.header().memory.cast() })
     }
 
-    /// The contents, as a gather entry.
+    /// The contents, which are not empty, as a pointer segment. No buffer has 2 GiB (C4).
     #[inline(always)]
-    pub(crate) fn entry(&self) -> Sge {
+    pub(crate) fn segment(&self) -> Segment {
         let Header { memory, key, start, length, .. } = *self.header();
-        Sge { address: memory as usize as u64 + u64::from(start), length, key }
+        [pair(length, key), (memory as usize as u64 + u64::from(start)).to_be()]
     }
 }
 
-/// A request's id in its queue: 0 for one that asked for no completion, a tag with the low bit set,
+/// A request's id in its queue: 0 for one that asked for no completion, a tag with the top bit set,
 /// or else the address of a header, which then owns that buffer.
 pub(crate) mod id {
     use super::*;
@@ -111,7 +113,7 @@ pub(crate) mod id {
 
     #[inline(always)]
     pub(crate) fn of_tag(tag: u32) -> u64 {
-        u64::from(tag) << 1 | 1
+        u64::from(tag) | 1 << 63
     }
 
     /// The id that will own `buffer`, once that is [given up](give_up).
@@ -132,11 +134,16 @@ pub(crate) mod id {
     /// The id was made by this module, and is redeemed only once.
     #[inline(always)]
     pub(crate) unsafe fn redeem(id: u64) -> (u32, Option<Buffer>) {
-        if id & 1 != 0 {
-            return ((id >> 1) as u32, None);
+        if id as i64 <= 0 {
+            return (id as u32, None);
         }
-        let buffer = NonNull::new(ptr::with_exposed_provenance_mut(id as usize)).map(Buffer);
-        (buffer.as_ref().map_or(0, |buffer| buffer.header().tag), buffer)
+        let header = ptr::with_exposed_provenance_mut::<Header>(id as usize);
+        // SAFETY: it is a header's address, by the caller's promise.
+        let buffer = Buffer(unsafe {
+            std::hint::assert_unchecked(!header.is_null());
+            NonNull::new_unchecked(header)
+        });
+        (buffer.header().tag, Some(buffer))
     }
 
     /// For the ledgers of this interface's queues, which hold no other ids and give each out once.

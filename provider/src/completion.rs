@@ -9,7 +9,9 @@ use crate::driver::ring::{Completed, Outcome};
 use crate::{Buffer, Error, Source};
 
 /// A finished request. Its fields are read straight from the ring, and only those that are used.
+// One layout for all variants lets the compiler keep their fields apart, in registers.
 #[derive(Debug)]
+#[repr(u8)]
 pub enum Completion {
     /// A request of a [`Sender`](crate::Sender) has succeeded.
     Done(Done),
@@ -22,25 +24,27 @@ pub enum Completion {
 /// A send, write, read, atomic or window request that has succeeded.
 #[derive(Debug)]
 #[non_exhaustive]
+#[repr(C)]
 pub struct Done {
+    /// Its buffer, with the result of a read or an atomic.
+    pub buffer: Option<Buffer>,
     /// Its queue pair.
     pub qp_number: u32,
     /// Its [tag](crate::Request::tagged), or 0.
     pub tag: u32,
-    /// Its buffer, with the result of a read or an atomic.
-    pub buffer: Option<Buffer>,
 }
 
 /// A message, or the notice of a write with immediate data.
 #[derive(Debug)]
 #[non_exhaustive]
+#[repr(C)]
 pub struct Message {
+    /// The receive's buffer, whose contents are the message. A write leaves it empty.
+    pub buffer: Option<Buffer>,
     /// The local queue pair or XRC target that it came through.
     pub qp_number: u32,
     /// The tag of a receive without a buffer, else 0.
     pub tag: u32,
-    /// The receive's buffer, whose contents are the message. A write leaves it empty.
-    pub buffer: Option<Buffer>,
     /// How many bytes were sent or written. A datagram's 40 bytes for a GRH do not count.
     pub length: u32,
     /// The sender's immediate data.
@@ -120,19 +124,20 @@ impl Status {
 /// A request that has failed.
 #[derive(Debug)]
 #[non_exhaustive]
+#[repr(C)]
 pub struct Failure {
+    /// Its buffer, whose contents mean nothing.
+    pub buffer: Option<Buffer>,
+    /// Its queue pair.
+    pub qp_number: u32,
+    /// Its tag, or 0.
+    pub tag: u32,
     /// Why.
     pub status: Status,
     /// The firmware's own detail.
     pub vendor_syndrome: u8,
     /// Whether it was a receive.
     pub is_receive: bool,
-    /// Its queue pair.
-    pub qp_number: u32,
-    /// Its tag, or 0.
-    pub tag: u32,
-    /// Its buffer, whose contents mean nothing.
-    pub buffer: Option<Buffer>,
 }
 
 impl fmt::Display for Failure {
@@ -163,52 +168,111 @@ impl Completion {
             other => Ok(other),
         }
     }
+}
+
+/// What is needed of a CQE once the card has it back. What goes unused is never loaded.
+#[derive(Clone, Copy)]
+pub(crate) struct Facts {
+    id: u64,
+    qp_number: u32,
+    outcome: Outcome,
+    meaning: Meaning,
+    count: u32,
+    immediate: u32,
+    source_qp: u32,
+    source_lid: u16,
+    has_grh: bool,
+    status: u32,
+    vendor_syndrome: u8,
+}
+
+impl Facts {
+    #[inline(always)]
+    pub(crate) fn of(Completed { id, qp_number, outcome, cqe }: Completed<'_>) -> Self {
+        Self {
+            id,
+            qp_number,
+            outcome,
+            meaning: cqe.received(),
+            count: cqe.byte_count(),
+            immediate: cqe.immediate(),
+            source_qp: cqe.source_qp(),
+            source_lid: cqe.source_lid(),
+            has_grh: cqe.has_grh(),
+            status: if matches!(outcome, Outcome::Failed { .. }) { cqe.status() } else { 0 },
+            vendor_syndrome: cqe.vendor_syndrome(),
+        }
+    }
 
     /// `None` for a request that was signalled only to free slots.
     ///
     /// # Safety
-    /// The id is one of this interface's, and has been taken out of its ledger.
+    /// The id is one of this interface's, has been taken out of its ledger, and is redeemed only once.
     #[inline(always)]
-    pub(crate) unsafe fn of(completed: Completed<'_>) -> Option<Self> {
-        let Completed { id, qp_number, outcome, cqe } = completed;
+    pub(crate) unsafe fn redeem(self) -> Option<Completion> {
+        let Self { id, qp_number, vendor_syndrome, .. } = self;
+        if let Outcome::Received(traits) = self.outcome {
+            // SAFETY: the caller's promise.
+            return Some(Completion::Received(unsafe { self.message(traits.header_bytes()) }));
+        }
         // SAFETY: the caller's promise.
-        let (tag, mut buffer) = unsafe { id::redeem(id) };
-        let receive_tag = if buffer.is_none() { tag } else { 0 };
-        let (Meaning { work, flags }, traits) = match outcome {
-            Outcome::Received(meaning, traits) => (meaning, traits),
-            Outcome::Sent(_) => {
-                return (id != id::SILENT).then_some(Self::Done(Done { qp_number, tag, buffer }));
-            }
+        let (tag, buffer) = unsafe { id::redeem(id) };
+        Some(match self.outcome {
             Outcome::Failed { is_send } => {
-                let (status, vendor_syndrome) = (Status::of(cqe.status()), cqe.vendor_syndrome());
-                let (tag, is_receive) = (if is_send { tag } else { receive_tag }, !is_send);
-                return Some(Self::Failed(Failure {
+                let (tag, is_receive) =
+                    (if is_send || buffer.is_none() { tag } else { 0 }, !is_send);
+                let status = Status::of(self.status);
+                Completion::Failed(Failure {
+                    buffer,
+                    qp_number,
+                    tag,
                     status,
                     vendor_syndrome,
                     is_receive,
-                    qp_number,
-                    tag,
-                    buffer,
-                }));
+                })
             }
-        };
+            _ if buffer.is_none() && id == id::SILENT => return None,
+            _ => Completion::Done(Done { buffer, qp_number, tag }),
+        })
+    }
 
-        let count = cqe.byte_count();
-        let (written, skip) = (work == Work::ReceiveWrite, traits.header_bytes());
-        if let Some(buffer) = &mut buffer {
-            buffer.filled(skip, if written { 0 } else { count });
-        }
-        Some(Self::Received(Message {
-            qp_number,
-            tag: receive_tag,
+    /// The first `skip` bytes are no payload.
+    ///
+    /// # Safety
+    /// As for [`Self::redeem`].
+    #[inline(always)]
+    unsafe fn message(self, skip: u32) -> Message {
+        let Self { id, qp_number, count, source_qp, source_lid, has_grh, .. } = self;
+        let Meaning { work, flags } = self.meaning;
+        let written = work == Work::ReceiveWrite;
+        // For a write the subtraction fails, so the usual case needs no test of its own for one.
+        let payload = count.checked_sub(if written { u32::MAX } else { skip });
+        // SAFETY: the caller's promise.
+        let (buffer, tag, length) = match unsafe { id::redeem(id) } {
+            (_, Some(mut buffer)) => match payload.filter(|_| count <= buffer.header().size) {
+                Some(length) => {
+                    (buffer.header_mut().start, buffer.header_mut().length) = (skip, length);
+                    (Some(buffer), 0, length)
+                }
+                None => {
+                    std::hint::cold_path();
+                    buffer.filled(skip, if written { 0 } else { count });
+                    (Some(buffer), 0, count.saturating_sub(skip))
+                }
+            },
+            (tag, None) => (None, tag, count.saturating_sub(skip)),
+        };
+        Message {
             buffer,
-            length: count.saturating_sub(skip),
-            immediate: (flags == Meaning::IMMEDIATE).then_some(cqe.immediate()),
+            qp_number,
+            tag,
+            length,
+            immediate: (flags == Meaning::IMMEDIATE).then_some(self.immediate),
             written,
             invalidated: flags == Meaning::INVALIDATED,
-            source_qp: cqe.source_qp(),
-            source_lid: cqe.source_lid(),
-            has_grh: cqe.has_grh(),
-        }))
+            source_qp,
+            source_lid,
+            has_grh,
+        }
     }
 }

@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use gilboa_uverbs_abi::{CompEventDesc, CreateCompChannel};
 
+use crate::completion::Facts;
 use crate::device::Shared;
-use crate::driver::ring::{Completer, CompletionRing, Ids, Key, Traits};
+use crate::driver::ring::{Completed, Completer, CompletionRing, Ids, Key, Polled, Sink, Traits};
 use crate::driver::{Cq, CqSpec};
 use crate::family::{Any, Select, known};
 use crate::sealed::Sealed;
@@ -57,6 +58,8 @@ pub struct CompletionQueue<F = Any> {
     /// Readable when the channel is, or the card may have failed.
     wakeup: OwnedFd,
     solicited_only: bool,
+    /// Carries an unusual completion out of its call, so that usual ones need no place in memory.
+    unusual: Option<Completion>,
     family: PhantomData<F>,
 }
 
@@ -77,7 +80,14 @@ impl<F: Select> Device<F> {
         let (cq, ring) = Cq::create(&device.context, &spec)?;
         let (has_mail, retired) = Default::default();
         let mailbox = Arc::new(Mailbox { cq, has_mail, retired, channel, cookie, device });
-        Ok(CompletionQueue { ring, mailbox, wakeup, solicited_only: false, family: PhantomData })
+        Ok(CompletionQueue {
+            ring,
+            mailbox,
+            wakeup,
+            solicited_only: false,
+            unusual: None,
+            family: PhantomData,
+        })
     }
 }
 
@@ -85,46 +95,61 @@ impl<F: Select> CompletionQueue<F> {
     /// The next completion, if there is one.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        let mut found = None;
-        // Nothing is overwritten, so there is nothing to drop.
-        self.drain(
-            1,
-            #[inline(always)]
-            |completion| std::mem::forget(found.replace(completion)),
-        );
-        found
+        self.check_mail();
+        let family = known::<F>(self.ring.family());
+        let (head, way) = (self.ring.head(family)?, (family, Ids::Owned));
+        // A macro, so that each side's result goes straight to the caller's match.
+        macro_rules! try_with {
+            ($take:ident) => {
+                if let Some(facts) = self.ring.$take(way, head, #[inline(always)] |completed| Facts::of(completed)) {
+                    self.ring.publish(family);
+                    // SAFETY: only this interface's queues are attached here, and `Owned` takes each id out.
+                    if let Some(completion) = unsafe { facts.redeem() } {
+                        return Some(completion);
+                    }
+                }
+            };
+        }
+        if self.ring.is_send(family, head) {
+            try_with!(take_send);
+        } else {
+            try_with!(take_receive);
+        }
+        self.poll_unusual();
+        self.unusual.take()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_unusual(&mut self) {
+        let family = known::<F>(self.ring.family());
+        while self.unusual.is_none() {
+            match self.ring.next(family, Ids::Owned, Facts::of) {
+                // SAFETY: as in `poll`.
+                Polled::Done(facts) => self.unusual = unsafe { facts.redeem() },
+                Polled::Stray => self.ring.skip(family),
+                Polled::Empty => break,
+            }
+        }
+        self.ring.publish(family);
     }
 
     /// Hands the waiting completions to `each`, up to `most` of them, and says how many there were.
     /// The card is told once, at the end.
     #[inline(always)]
-    pub fn drain(&mut self, most: usize, mut each: impl FnMut(Completion)) -> usize {
-        if self.mailbox.has_mail.load(Relaxed) {
-            self.read_mail();
-        }
-        let (family, mut count) = (known::<F>(self.ring.family()), 0);
-        if most == 0 || !self.ring.is_ready(family) {
+    pub fn drain(&mut self, most: usize, each: impl FnMut(Completion)) -> usize {
+        self.check_mail();
+        let family = known::<F>(self.ring.family());
+        if most == 0 || self.ring.head(family).is_none() {
             return 0;
         }
-        while !self.ring.drain(
-            family,
-            Ids::Owned,
-            // SAFETY: only this interface's queues are attached here, and `Owned` takes each id out.
-            #[inline(always)]
-            |completed| unsafe { Completion::of(completed) },
-            #[inline(always)]
-            |completion| {
-                let Some(completion) = completion else { return true };
-                count += 1;
-                each(completion);
-                count < most
-            },
-        ) {
+        let mut sink = Each { each, left: most };
+        while !self.ring.drain(family, &mut sink) {
             std::hint::cold_path();
             self.ring.skip(family);
         }
         self.ring.publish(family);
-        count
+        most - sink.left
     }
 
     /// The next completion, sleeping until there is one. It arms the queue and acknowledges its
@@ -183,6 +208,13 @@ impl<F: Select> CompletionQueue<F> {
         self.mailbox.cq.resize(&mut self.ring, entries)
     }
 
+    #[inline(always)]
+    fn check_mail(&mut self) {
+        if self.mailbox.has_mail.load(Relaxed) {
+            self.read_mail();
+        }
+    }
+
     #[cold]
     fn read_mail(&mut self) {
         let retired = {
@@ -210,6 +242,31 @@ impl<F: Select> CompletionQueue<F> {
 
     pub(crate) fn set_traits(&mut self, key: Key, traits: Traits) {
         self.ring.set_traits(key, traits);
+    }
+}
+
+/// Hands up to `left` completions to `each`.
+struct Each<E> {
+    each: E,
+    left: usize,
+}
+
+impl<E: FnMut(Completion)> Sink for Each<E> {
+    type Note = Facts;
+    const IDS: Ids = Ids::Owned;
+
+    #[inline(always)]
+    fn read(&mut self, completed: Completed<'_>) -> Facts {
+        Facts::of(completed)
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, facts: Facts) -> bool {
+        // SAFETY: it drains only this interface's queues, and `Owned` takes each id out.
+        let Some(completion) = (unsafe { facts.redeem() }) else { return true };
+        (self.each)(completion);
+        self.left -= 1;
+        self.left != 0
     }
 }
 

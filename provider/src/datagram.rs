@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::sync::PoisonError;
 
-use gilboa_wqe::address::{AddressVector, Path};
+use gilboa_wqe::address::{DatagramSegment, Path};
 
 use crate::driver::Ah;
 use crate::transport::Ud;
@@ -11,11 +11,7 @@ use crate::{Endpoint, Family, Result, Sender};
 
 /// A UD queue pair that datagrams can be sent to, from the device that made this.
 #[derive(Clone, Copy, Debug)]
-pub struct Destination {
-    pub(crate) vector: AddressVector,
-    pub(crate) qp_number: u32,
-    pub(crate) qkey: u32,
-}
+pub struct Destination(pub(crate) DatagramSegment);
 
 /// The sender of a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,6 +51,6 @@ impl<F> Sender<Ud, F> {
                 Entry::Vacant(room) => room.insert(create()?).vector,
             }
         };
-        Ok(Destination { vector, qp_number, qkey })
+        Ok(Destination(vector.segment(qp_number, qkey)))
     }
 }

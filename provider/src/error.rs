@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::io;
 
 use crate::Buffer;
-use crate::driver::ring::Refusal;
+use crate::driver::ring::{Refusal, SendQueue};
 
 /// The result of most calls of this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -112,12 +112,21 @@ enum Reason {
 }
 
 impl Refused {
-    #[inline(always)]
+    // These are out of line, which keeps their parts out of the registers of the caller's loop.
+    #[cold]
+    #[inline(never)]
     pub(crate) fn by_queue(refusal: Refusal, buffer: Option<Buffer>) -> Self {
         Self { reason: Reason::Queue(refusal), buffer }
     }
 
-    #[inline(always)]
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn by_full(queue: &SendQueue, buffer: Option<Buffer>) -> Self {
+        Self::by_queue(queue.why_full(), buffer)
+    }
+
+    #[cold]
+    #[inline(never)]
     pub(crate) fn outside(length: u64, room: u64, buffer: Option<Buffer>) -> Self {
         Self { reason: Reason::Outside { length, room }, buffer }
     }

@@ -10,9 +10,7 @@ use gilboa_wqe::segment::Sge;
 use crate::buffer::id;
 use crate::completion_queue::Mailbox;
 use crate::device::Shared;
-use crate::driver::ring::{
-    Key, ReceiveQueue, ReceiveRun, Receives, Refusal, SharedQueue, Unchanged,
-};
+use crate::driver::ring::{Key, ReceiveQueue, ReceiveRun, Receives, Refusal, SharedQueue, Single};
 use crate::driver::{Srq, SrqSpec};
 use crate::family::{Any, Select, known};
 use crate::queue_pair::Pair;
@@ -45,13 +43,14 @@ pub(crate) struct SharedSource {
 }
 
 macro_rules! posting {
-    ($receiver:ident, $scatter:expr) => {
+    ($receiver:ident, $reused:literal) => {
         impl<F: Select> $receiver<F> {
             /// Offers the whole of `buffer` for one message.
             #[inline(always)]
             pub fn post(&mut self, buffer: Buffer) -> std::result::Result<(), Refused> {
-                let (id, list) = (id::of_buffer(&buffer), $scatter(buffer.header().whole));
-                match self.queue.post(known::<F>(self.queue.family()), id, list) {
+                let (id, list) =
+                    (id::of_buffer(&buffer), Single::<$reused>(&buffer.header().whole));
+                match self.queue.post(known::<F>(self.queue.family()), &id, list) {
                     Ok(()) => id::give_up(buffer),
                     Err(refusal) => return Err(Refused::by_queue(refusal, Some(buffer))),
                 }
@@ -69,8 +68,9 @@ macro_rules! posting {
                 let mut unrung =
                     Unrung { queue: &mut self.queue, family, run: ReceiveRun::default() };
                 for buffer in buffers {
-                    let (id, list) = (id::of_buffer(&buffer), $scatter(buffer.header().whole));
-                    match unrung.queue.push(family, &mut unrung.run, id, list) {
+                    let (id, list) =
+                        (id::of_buffer(&buffer), Single::<$reused>(&buffer.header().whole));
+                    match unrung.queue.push(family, &mut unrung.run, &id, list) {
                         Ok(()) => id::give_up(buffer),
                         Err(refusal) => return Err(Refused::by_queue(refusal, Some(buffer))),
                     }
@@ -97,7 +97,7 @@ macro_rules! posting {
             #[inline(always)]
             fn post_entries(&mut self, list: &[Sge], tag: u32) -> std::result::Result<(), Refused> {
                 let posted =
-                    self.queue.post(known::<F>(self.queue.family()), id::of_tag(tag), list);
+                    self.queue.post(known::<F>(self.queue.family()), &id::of_tag(tag), list);
                 posted.map_err(|refusal: Refusal| Refused::by_queue(refusal, None))
             }
         }
@@ -105,8 +105,8 @@ macro_rules! posting {
 }
 
 // A queue pair's slots come round in order, so one often names the buffer that it is given again.
-posting!(Receiver, Unchanged);
-posting!(SharedReceiver, std::convert::identity);
+posting!(Receiver, true);
+posting!(SharedReceiver, false);
 
 /// Rings for a run, also if the program's iterator panics.
 struct Unrung<'a, Q: Receives> {

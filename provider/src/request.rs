@@ -26,6 +26,10 @@ pub enum WindowOp {}
 /// A request's local bytes: a [`Buffer`], which comes back with its completion; borrowed bytes,
 /// which are copied into the WQE; a [`raw::List`](crate::raw::List); or `()` for none.
 pub trait Payload: Sealed + Sized {
+    /// Whether it has to come back with a completion.
+    #[doc(hidden)]
+    const IS_OWNED: bool = false;
+
     #[doc(hidden)]
     fn length(&self) -> u64;
 
@@ -63,6 +67,8 @@ pub trait Target: Payload {
 impl Sealed for Buffer {}
 
 impl Payload for Buffer {
+    const IS_OWNED: bool = true;
+
     #[inline(always)]
     fn length(&self) -> u64 {
         self.header().length.into()
@@ -70,10 +76,11 @@ impl Payload for Buffer {
 
     #[inline(always)]
     fn write(&self, queue: &SendQueue, family: Family, draft: &mut Draft) -> Result<(), Refusal> {
-        match self.entry() {
-            entry if entry.length == 0 => queue.gather(family, draft, &[]),
-            entry => queue.gather_one(draft, entry.segment()),
+        if self.header().length == 0 {
+            std::hint::cold_path();
+            return queue.gather(family, draft, &[]);
         }
+        queue.gather_one(draft, self.segment())
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use crate::buffer::id;
-use crate::driver::ring::{Draft, Flags, Run, SendQueue};
+use crate::driver::ring::{Draft, Flags, Ready, Refusal, Run, SendQueue};
 use crate::family::{Any, Select, known};
 use crate::queue_pair::Pair;
 use crate::request::Payload;
@@ -20,7 +20,7 @@ use crate::{Refused, Request};
 #[derive(Debug)]
 pub struct Sender<T, F = Any> {
     queue: SendQueue,
-    /// A request is signalled if its slot's index has all of these bits, which is twice in a full queue.
+    /// A request is signalled if its count has all of these bits, which is twice in a full queue.
     rhythm: u32,
     pub(crate) pair: Arc<Pair>,
     types: PhantomData<(T, F)>,
@@ -31,10 +31,10 @@ pub struct Sender<T, F = Any> {
 pub struct Batch<'a, T: Transport, F: Select> {
     sender: &'a mut Sender<T, F>,
     /// The latest request is held back, since the last one has to be signalled for all the others.
-    latest: Option<Draft>,
+    latest: Option<Ready>,
     run: Run,
-    /// The ids of the batch, ORed: not 0 if any has to come back.
-    owed: u64,
+    /// Whether any of its requests has to come back.
+    is_owed: bool,
 }
 
 impl<T: Transport, F: Select> Sender<T, F> {
@@ -87,7 +87,7 @@ impl<T: Transport, F: Select> Sender<T, F> {
     #[inline(always)]
     pub fn batch<R>(&mut self, fill: impl FnOnce(&mut Batch<'_, T, F>) -> R) -> R {
         // A destructor would force the batch into memory, for the sake of the unwinding path.
-        let mut batch = Batch { sender: self, latest: None, run: Run::EMPTY, owed: id::SILENT };
+        let mut batch = Batch { run: self.queue.run(), sender: self, latest: None, is_owed: false };
         let outcome = panic::catch_unwind(AssertUnwindSafe(
             #[inline(always)]
             || fill(&mut batch),
@@ -108,43 +108,53 @@ impl<T: Transport, F: Select> Sender<T, F> {
         address: impl FnOnce(&mut Draft),
     ) -> Result<(), Refused> {
         let family = self.family();
-        let (draft, _) = self.draft(request, true, address)?;
-        self.queue.post(family, draft);
-        Ok(())
+        self.build(
+            request,
+            true,
+            address,
+            #[inline(always)]
+            |queue, draft, _| queue.post(family, draft),
+        )
     }
 
-    /// Builds a request, and returns it with the id that now owns its payload. If it is `alone`, it cannot count on a later
-    /// one's completion.
+    /// Builds a request, and shows it to `then`, with whether it has to come back. If it is `alone`,
+    /// it cannot count on a later one's completion.
     #[inline(always)]
-    fn draft<O, P: Payload>(
+    fn build<O, P: Payload>(
         &mut self,
         request: Request<O, P>,
         alone: bool,
         address: impl FnOnce(&mut Draft),
-    ) -> Result<(Draft, u64), Refused> {
+        then: impl FnOnce(&mut SendQueue, Draft, bool),
+    ) -> Result<(), Refused> {
         let Request { operation, mut payload, flags, tag, remote_room, .. } = request;
-        let (family, length, id) = (self.family(), payload.length(), payload.id(tag));
+        let (family, length) = (self.family(), payload.length());
         if length > remote_room {
-            std::hint::cold_path();
             return Err(Refused::outside(length, remote_room, payload.into_buffer()));
         }
-        let signalled = alone && id != id::SILENT;
+        let is_owed = P::IS_OWNED || tag.is_some();
+        let signalled = alone && is_owed;
         let flags = Flags(flags | (u32::from(signalled) * Flags::SIGNALLED));
+        let opcode = operation.opcode();
+        if !opcode.suits(family, T::FORMAT) {
+            return Err(Refused::by_queue(Refusal::Unsuitable { opcode }, payload.into_buffer()));
+        }
         // SAFETY: a draft is published before the borrow of this sender ends.
-        let mut draft = match unsafe { self.queue.begin((family, T::FORMAT), operation, flags) } {
-            Ok(draft) => draft,
-            Err(refusal) => return Err(Refused::by_queue(refusal, payload.into_buffer())),
+        let Some(slot) = (unsafe { self.queue.vacancy() }) else {
+            return Err(Refused::by_full(&self.queue, payload.into_buffer()));
         };
+        let mut draft = self.queue.start(slot, T::FORMAT, operation, flags);
         address(&mut draft);
         if let Err(refusal) = payload.write(&self.queue, family, &mut draft) {
             return Err(Refused::by_queue(refusal, payload.into_buffer()));
         }
-        if !signalled && !draft.index() & self.rhythm == 0 {
+        if alone && !signalled && !self.queue.accepted() & self.rhythm == 0 {
             draft.signal(family);
         }
-        self.queue.accept(&draft, id);
+        self.queue.accept(&draft, payload.id(tag));
         id::give_up(payload);
-        Ok((draft, id))
+        then(&mut self.queue, draft, is_owed);
+        Ok(())
     }
 }
 
@@ -178,27 +188,33 @@ impl<T: Transport, F: Select> Batch<'_, T, F> {
         address: impl FnOnce(&mut Draft),
     ) -> Result<(), Refused> {
         let family = self.sender.family();
-        let (draft, id) = self.sender.draft(request, false, address)?;
-        self.owed |= id;
-
-        if let Some(previous) = self.latest {
-            self.sender.queue.extend(family, &mut self.run, previous);
-        }
-        self.latest = Some(draft);
-        Ok(())
+        self.sender.build(
+            request,
+            false,
+            address,
+            #[inline(always)]
+            |queue, draft, is_owed| {
+                self.is_owed |= is_owed;
+                if let Some(previous) = self.latest {
+                    self.run.publish(family, previous);
+                }
+                self.latest = Some(queue.seal(family, draft));
+            },
+        )
     }
 
     #[inline(always)]
     fn finish(mut self) {
-        let Some(mut last) = self.latest else { return };
-        let (family, queue) = (self.sender.family(), &mut self.sender.queue);
-        if self.owed != id::SILENT {
+        let Some(last) = self.latest else { return };
+        let (family, queue) = (self.sender.family(), &self.sender.queue);
+        let (start, end) = (self.run.start(), queue.accepted());
+        if self.is_owed || (start ^ end) > self.sender.rhythm {
             last.signal(family);
         }
-        if self.run.is_empty() {
-            return queue.post(family, last);
+        if family == crate::Family::ConnectX && end.wrapping_sub(start) == 1 {
+            return queue.post_sealed(family, last);
         }
-        queue.extend(family, &mut self.run, last);
+        self.run.publish(family, last);
         queue.ring(family, self.run);
     }
 }

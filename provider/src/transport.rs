@@ -132,7 +132,7 @@ impl Addressed for Ud {
 
     #[inline(always)]
     fn address(draft: &mut Draft, to: &Destination) {
-        draft.address(&to.vector, to.qp_number, to.qkey);
+        draft.address(&to.0);
     }
 }
 

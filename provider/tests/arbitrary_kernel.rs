@@ -84,7 +84,7 @@ fn exercise(card: Card) -> gilboa::Result<()> {
         SrqSpec { pd: &pd, requests: 4, entries: 2, limit: 0, xrc: None, cookie: 0, release: None };
     let list = [Sge { address: 0, length: 1, key: 0 }; 8];
     if let Ok((_srq, mut queue)) = Srq::create(&context, &spec) {
-        queue.post(family, 0, &list[..2]).unwrap();
+        queue.post(family, &0, &list[..2]).unwrap();
     }
     let spec = QpSpec {
         transport: Transport::Rc,
@@ -126,7 +126,11 @@ fn exercise(card: Card) -> gilboa::Result<()> {
         halves.send.accept(&draft, 0);
         halves.send.post(family, draft);
     }
-    halves.receive.unwrap().post(family, 0, &list[..qp.capacity.receive_entries as usize]).unwrap();
+    halves
+        .receive
+        .unwrap()
+        .post(family, &0, &list[..qp.capacity.receive_entries as usize])
+        .unwrap();
     Ok(())
 }
 

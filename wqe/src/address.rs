@@ -66,7 +66,17 @@ pub struct AddressVector {
     pub ethernet: u64,
 }
 
+/// A datagram WQE's whole address segment.
+pub type DatagramSegment = [u64; 2 * DATAGRAM_UNITS as usize];
+
 impl AddressVector {
+    /// The segment that leads to a QP at the vector's end.
+    #[inline(always)]
+    pub const fn segment(&self, qp_number: u32, qkey: u32) -> DatagramSegment {
+        let [a, b, c, d] = self.route;
+        [a, b, c, d, pair(qkey, qp_number).rotate_left(32), self.ethernet]
+    }
+
     /// The vector for `path`, in the protection domain that the card numbers `domain`.
     pub fn new(family: Family, domain: u32, path: &Path, link: Link) -> Self {
         let global = path.global.unwrap_or_default();

@@ -172,23 +172,18 @@ impl<S: Source> Cqe<S> {
     /// Whether the entry belongs to a send queue.
     #[inline(always)]
     pub fn is_send(&self) -> bool {
-        match self.family {
-            Family::ConnectX => self.byte(31) & 0x40 != 0,
-            _ if self.is_error() => self.byte(28) & 1 != 0,
-            _ => self.byte(29) & 0x80 != 0,
-        }
+        let is_mthca_error = self.family != Family::ConnectX && self.is_error();
+        if is_mthca_error { self.byte(28) & 1 != 0 } else { self.is_send_if_successful() }
     }
 
-    /// The bytes that name the queue, the side and the opcode, to compare with another entry's. On
-    /// ConnectX they include the owner bit.
+    /// Like [`Self::is_send`], but arbitrary for a request that failed.
     #[inline(always)]
-    pub fn signature(&self) -> (u32, u16) {
-        let kind = if self.family == Family::ConnectX {
-            self.byte(31).into()
+    pub fn is_send_if_successful(&self) -> bool {
+        if self.family == Family::ConnectX {
+            self.byte(31) & 0x40 != 0
         } else {
-            u16::from_ne_bytes(self.source.bytes(28))
-        };
-        (u32::from_ne_bytes(self.source.bytes(0)), kind)
+            self.byte(29) & 0x80 != 0
+        }
     }
 
     /// ConnectX: whether this ends a ring that was resized (X19).

@@ -31,6 +31,13 @@ impl Sge {
         self.length as i32 > 0
     }
 
+    /// The pointer segment of an [ordinary](Self::is_ordinary) entry.
+    #[inline(always)]
+    pub const fn ordinary_segment(&self) -> Segment {
+        // One load, one swap and one rotation.
+        [pair(self.key, self.length).rotate_left(32), self.address.to_be()]
+    }
+
     /// The pointer segment of a non-empty entry. The 31-bit count of 2 GiB is 0 (C4).
     #[inline(always)]
     pub const fn segment(&self) -> Segment {

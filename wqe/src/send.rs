@@ -7,6 +7,7 @@
 //! | 8-11  | flags, and the remote SRQ number      | flags                                    |
 //! | 12-15 | immediate data                        | immediate data                           |
 
+use crate::signal::Named;
 use crate::{Family, Transport, pair};
 
 /// The largest WQE, in units (C8).
@@ -88,10 +89,35 @@ pub const fn remote_srq(number: u32) -> u32 {
     number << 8
 }
 
-/// ConnectX: the word that hands a WQE to the card. `odd_lap` is the parity of its index (X1).
+/// A WQE's opcode, fence and size, placed as in the word that hands it over. That word and the doorbells
+/// are this ORed with other parts, so that it stays one constant in the compiled code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape(pub u64);
+
+impl Shape {
+    /// The size is at most [`MAX_UNITS`].
+    #[inline(always)]
+    pub const fn new(opcode: Opcode, fence: bool, units: u32) -> Self {
+        Self(pair(opcode as u32, 0) | pair(0, fence as u32 * FENCE) | pair(0, units))
+    }
+
+    /// The shape in a word that hands a WQE over.
+    #[inline(always)]
+    pub const fn within(word: u64) -> Self {
+        Self(word & pair(0x1f, FENCE | MAX_UNITS))
+    }
+
+    /// The size.
+    #[inline(always)]
+    pub const fn units(self) -> u32 {
+        u64::from_be(self.0) as u32 & MAX_UNITS
+    }
+}
+
+/// ConnectX: the word that hands a WQE to the card. `parity` is 0x80 on an odd lap, else 0 (X1).
 #[inline(always)]
-pub const fn ownership(odd_lap: bool, opcode: Opcode, size: u32) -> u64 {
-    pair((odd_lap as u32) << 31 | opcode as u32, size)
+pub const fn ownership(parity: u8, Shape(shape): Shape) -> u64 {
+    shape | u64::from_ne_bytes([parity, 0, 0, 0, 0, 0, 0, 0])
 }
 
 /// ConnectX: the first word of a WQE that the card must not take on the first lap (X2).
@@ -99,15 +125,18 @@ pub const NOT_POSTED: u64 = pair(1 << 31, 0);
 
 /// ConnectX: what BlueFlame adds to the [`ownership`] word (X10).
 #[inline(always)]
-pub const fn blueflame_identity(counter: u32, qp_number: u32) -> u64 {
-    pair((counter & 0xffff) << 8, qp_number << 8)
+pub const fn blueflame_identity(counter: u32, Named(qp): Named) -> u64 {
+    pair((counter & 0xffff) << 8, 0) | qp
 }
 
-/// Tavor and Arbel: the link to a WQE, which lives in its predecessor (T6).
+/// Tavor and Arbel: the link to the WQE at `offset`, which lives in its predecessor (T6).
 #[inline(always)]
-pub const fn link(offset: u32, opcode: Opcode, size: u32) -> u64 {
-    pair(offset | opcode as u32, size)
+pub const fn link(offset: u32, Shape(shape): Shape) -> u64 {
+    pair(offset, 0) | shape
 }
+
+/// What a [`link`] has if its WQE counts as a doorbell (T5).
+pub const AS_DOORBELL: u64 = pair(0, DBD);
 
 /// Tavor: what a link says about the rest of the chain, when an error ends it (T10).
 #[derive(Clone, Copy, Debug)]

@@ -1,6 +1,6 @@
 //! Doorbells and doorbell records: the words that tell the card to look at a ring.
 
-use crate::send::{FENCE, MAX_UNITS, Opcode};
+use crate::send::{FENCE, Shape};
 use crate::{Family, pair};
 
 /// Tavor and Arbel: the UAR offset of the send doorbell.
@@ -14,34 +14,47 @@ pub const CQ_REGISTER: usize = 0x20;
 /// Arbel: the most WQEs that one send doorbell covers (A3).
 pub const MAX_PER_SEND_DOORBELL: u32 = 255;
 
+/// A work queue's number, placed as in its doorbells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Named(pub(crate) u64);
+
+impl Named {
+    /// The number has 24 bits.
+    pub const fn new(number: u32) -> Self {
+        Self(pair(0, number << 8))
+    }
+}
+
 /// ConnectX: look at this send queue (X1).
 #[inline(always)]
-pub const fn connectx_send(qp_number: u32) -> u32 {
-    (qp_number << 8).to_be()
+pub const fn connectx_send(Named(qp): Named) -> u32 {
+    let [_, _, _, _, second @ ..] = qp.to_ne_bytes();
+    u32::from_ne_bytes(second)
 }
 
 /// The doorbell repeats the first WQE's opcode, size and fence, the last at bit 5 (T7).
 #[inline(always)]
-const fn mthca_send(place: u32, opcode: Opcode, size: u32, qp_number: u32) -> u64 {
-    pair(place | (size & FENCE) >> 1 | opcode as u32, qp_number << 8 | size & MAX_UNITS)
+const fn mthca_send(Shape(first): Shape, Named(qp): Named) -> u64 {
+    let fence = if first & pair(0, FENCE) != 0 { pair(FENCE >> 1, 0) } else { 0 };
+    first & !pair(0, FENCE) | fence | qp
 }
 
-/// Tavor: a chain of sends starts at `offset` (T5).
+/// Tavor: a chain of sends starts where this [link](crate::send::link) leads (T5).
 #[inline(always)]
-pub const fn tavor_send(offset: u32, opcode: Opcode, size: u32, qp_number: u32) -> u64 {
-    mthca_send(offset, opcode, size, qp_number)
+pub const fn tavor_send(link: u64, first: Shape, qp: Named) -> u64 {
+    link & pair(u32::MAX, 0) | mthca_send(first, qp)
 }
 
 /// Arbel: `count` sends follow the first `before` (A3).
 #[inline(always)]
-pub const fn arbel_send(before: u32, count: u32, opcode: Opcode, size: u32, qp_number: u32) -> u64 {
-    mthca_send(count << 24 | (before & 0xffff) << 8, opcode, size, qp_number)
+pub const fn arbel_send(before: u32, count: u32, first: Shape, qp: Named) -> u64 {
+    pair((before & 0xffff) << 8, 0) | pair(count << 24, 0) | mthca_send(first, qp)
 }
 
 /// Tavor: `count` receives start at `offset`; 256 is written as 0 (T3). An SRQ gives no size.
 #[inline(always)]
-pub const fn tavor_receive(offset: u32, units: u32, queue_number: u32, count: u32) -> u64 {
-    pair(offset | units, queue_number << 8 | count & 0xff)
+pub const fn tavor_receive(offset: u32, units: u32, Named(queue): Named, count: u32) -> u64 {
+    pair(offset, 0) | pair(units, count & 0xff) | queue
 }
 
 /// The record of a work queue to which `posted` WQEs have gone in all (A2, A4).

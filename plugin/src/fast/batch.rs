@@ -7,7 +7,7 @@
 use std::slice;
 
 use gilboa::driver::doorbell::Held;
-use gilboa::driver::ring::{Draft, Flags, Operation, Refusal, Remote, Run, SendQueue};
+use gilboa::driver::ring::{Draft, Flags, Operation, Ready, Refusal, Remote, Run, SendQueue};
 use gilboa::driver::wqe::segment::Sge;
 use gilboa::driver::wqe::{Family, Transport};
 use gilboa_ibverbs::{ibv_ah, ibv_data_buf, ibv_mw, ibv_mw_bind_info, ibv_qp_ex, ibv_sge};
@@ -19,8 +19,12 @@ use super::{FAMILIES, TRANSPORTS, contained, report, specialised};
 
 /// The requests since `ibv_wr_start`.
 pub(super) struct Batch {
-    /// It has room for a full queue, so pushing never allocates.
-    drafts: Vec<Draft>,
+    run: Run,
+    /// All but the latest, in the first `count` places. There is a place for a full queue.
+    sealed: Box<[Option<Ready>]>,
+    count: usize,
+    /// After a refusal there is none.
+    latest: Option<Draft>,
     /// The latest draft can still take data.
     open: bool,
     /// The latest draft has no destination yet.
@@ -31,9 +35,20 @@ pub(super) struct Batch {
 
 impl Batch {
     pub(super) fn new(requests: u32) -> gilboa::Result<Box<Self>> {
-        let mut drafts = Vec::new();
-        drafts.try_reserve_exact(requests as usize)?;
-        Ok(Box::new(Self { drafts, open: false, unaddressed: false, refusal: None, held: None }))
+        let mut sealed = Vec::new();
+        sealed.try_reserve_exact(requests as usize)?;
+        sealed.resize(requests as usize, None);
+        let (run, sealed, latest, refusal, held) = (Run::NONE, sealed.into(), None, None, None);
+        Ok(Box::new(Self {
+            run,
+            sealed,
+            count: 0,
+            latest,
+            open: false,
+            unaddressed: false,
+            refusal,
+            held,
+        }))
     }
 
     /// Refuses to move on from a request that still lacks what its transport demands.
@@ -48,7 +63,7 @@ impl Batch {
 
     #[inline(always)]
     fn latest(&mut self) -> Result<&mut Draft, Refusal> {
-        self.drafts.last_mut().ok_or(Refusal::OutOfTurn)
+        self.latest.as_mut().ok_or(Refusal::OutOfTurn)
     }
 }
 
@@ -67,7 +82,7 @@ unsafe fn parts<'a>(qp: *mut ibv_qp_ex) -> (&'a mut SendQueue, &'a mut Batch) {
     }
 }
 
-/// Does one step of a batch, unless an earlier one has failed.
+/// Does one step of a batch. The first refusal is kept, and makes all later steps fail too.
 ///
 /// # Safety
 /// As for [`parts`].
@@ -78,11 +93,10 @@ unsafe fn step(
 ) {
     // SAFETY: the caller's promise.
     let (queue, batch) = unsafe { parts(qp) };
-    if batch.refusal.is_none()
-        && let Err(refusal) = body(queue, batch)
-    {
+    if let Err(refusal) = body(queue, batch) {
         std::hint::cold_path();
-        batch.refusal = Some(refusal);
+        (batch.latest, batch.open) = (None, false);
+        batch.refusal.get_or_insert(refusal);
     }
 }
 
@@ -98,18 +112,22 @@ unsafe fn begin<const F: usize, const T: usize>(
     let (family, transport) = (FAMILIES[F], TRANSPORTS[T]);
     // SAFETY: the caller's promise.
     unsafe {
-        let (id, flags) = ((*qp).wr_id, Flags((*qp).wr_flags));
         step(
             qp,
             #[inline(always)]
             |queue, batch| {
-                batch.check_latest(transport)?;
+                if let Some(latest) = batch.latest {
+                    batch.check_latest(transport)?;
+                    let place = batch.sealed.get_mut(batch.count).ok_or(Refusal::OutOfTurn)?;
+                    *place = Some(queue.seal(family, latest));
+                    batch.count += 1;
+                } else if let Some(refusal) = batch.refusal {
+                    return Err(refusal);
+                }
                 let operation = operation?;
-                let mut draft = queue.begin((family, transport), operation, flags)?;
-                queue.accept(&draft, id);
-
-                queue.hold_back(family, &mut draft);
-                batch.drafts.push(draft);
+                let draft = queue.begin((family, transport), operation, Flags((*qp).wr_flags))?;
+                queue.accept(&draft, (*qp).wr_id);
+                batch.latest = Some(draft);
                 batch.open =
                     !matches!(operation, Operation::Bind(_) | Operation::LocalInvalidate(_));
                 batch.unaddressed = true;
@@ -166,32 +184,21 @@ unsafe fn set_destination(
     }
 }
 
-/// Publishes a batch, unless it has a bad request.
+/// Takes a batch back, and returns the errno for its refusal.
 ///
 /// # Safety
 /// As for [`parts`].
+#[cold]
 #[inline(never)]
-unsafe fn commit<const F: usize, const T: usize>(qp: *mut ibv_qp_ex) -> c_int {
+unsafe extern "C" fn refuse<const T: usize>(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the caller's promise.
-    let (family, (queue, batch)) = (FAMILIES[F], unsafe { parts(qp) });
-    if batch.refusal.is_some() || batch.check_latest(TRANSPORTS[T]).is_err() {
-        std::hint::cold_path();
-        queue.abandon(&batch.drafts);
-        return batch
-            .refusal
-            .or(batch.check_latest(TRANSPORTS[T]).err())
-            .map_or(libc::EINVAL, report);
+    unsafe {
+        let batch = parts(qp).1;
+        let refusal = batch.refusal.or(batch.check_latest(TRANSPORTS[T]).err());
+        let errno = contained(libc::EIO, || refusal.map_or(0, report));
+        wr_abort(qp);
+        errno
     }
-    if let [only] = batch.drafts[..] {
-        queue.post(family, only);
-        return 0;
-    }
-    let mut run = Run::EMPTY;
-    for draft in &batch.drafts {
-        queue.extend(family, &mut run, *draft);
-    }
-    queue.ring(family, run);
-    0
 }
 
 /// Forgets a batch that has been published or taken back, and leaves the lock.
@@ -203,8 +210,7 @@ unsafe fn leave(qp: *mut ibv_qp_ex) {
     // SAFETY: the caller's promise; `take` makes this the only release.
     unsafe {
         let batch = parts(qp).1;
-        batch.drafts.clear();
-        (batch.open, batch.unaddressed, batch.refusal) = (false, false, None);
+        (batch.latest, batch.open, batch.unaddressed) = (None, false, false);
         if let Some(held) = batch.held.take() {
             held.release();
         }
@@ -212,19 +218,51 @@ unsafe fn leave(qp: *mut ibv_qp_ex) {
 }
 
 unsafe extern "C" fn wr_start(qp: *mut ibv_qp_ex) {
-    // SAFETY: the function came out of this QP, whose lock is held once `parts` is called.
+    // SAFETY: the function came out of this QP, and the manual page forbids a batch within a batch.
     unsafe {
-        let held = sending(qp.cast()).lock().hold();
-        parts(qp).1.held = Some(held);
+        match sending(qp.cast()).lock_if_biased() {
+            Some(guard) => enter(qp, guard.hold()),
+            None => start_contended(qp),
+        }
     }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn start_contended(qp: *mut ibv_qp_ex) {
+    // SAFETY: as in `wr_start`.
+    unsafe { enter(qp, sending(qp.cast()).lock().hold()) }
+}
+
+/// # Safety
+/// `held` is the send lock of this QP, which is ours and was created for this interface.
+#[inline(always)]
+unsafe fn enter(qp: *mut ibv_qp_ex, held: Held) {
+    // SAFETY: the caller's promise.
+    let (queue, batch) = unsafe { parts(qp) };
+    (batch.run, batch.held) = (queue.run(), Some(held));
 }
 
 unsafe extern "C" fn wr_complete<const F: usize, const T: usize>(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the function came out of this QP, and the program has started a batch.
     unsafe {
-        let errno = contained(libc::EIO, move || commit::<F, T>(qp));
+        let (family, (queue, batch)) = (FAMILIES[F], parts(qp));
+        let Some(latest) = batch.latest.filter(|_| batch.check_latest(TRANSPORTS[T]).is_ok())
+        else {
+            return refuse::<T>(qp);
+        };
+        if batch.count == 0 {
+            queue.post(family, latest);
+        } else {
+            let (mut run, last) = (batch.run, queue.seal(family, latest));
+            for ready in batch.sealed.iter().take(std::mem::take(&mut batch.count)).flatten() {
+                run.publish(family, *ready);
+            }
+            run.publish(family, last);
+            queue.ring(family, run);
+        }
         leave(qp);
-        errno
+        0
     }
 }
 
@@ -232,8 +270,72 @@ unsafe extern "C" fn wr_abort(qp: *mut ibv_qp_ex) {
     // SAFETY: as in `wr_complete`.
     unsafe {
         let (queue, batch) = parts(qp);
-        contained((), || queue.abandon(&batch.drafts));
+        contained((), || queue.abandon(batch.run));
+        (batch.count, batch.refusal) = (0, None);
         leave(qp);
+    }
+}
+
+/// Any gather list. Being general, it contains panics.
+///
+/// # Safety
+/// As for [`parts`], and the list is valid.
+#[inline(never)]
+unsafe extern "C" fn set_list<const F: usize, const T: usize>(
+    qp: *mut ibv_qp_ex,
+    count: usize,
+    list: *const ibv_sge,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let first = || Some(bytes(entries(list, count).ok()?.first()?));
+        set_data::<T>(qp, first, |queue, draft| {
+            contained(Err(Refusal::OutOfTurn), || {
+                queue.gather(FAMILIES[F], draft, entries(list, count)?)
+            })
+        });
+    }
+}
+
+/// # Safety
+/// As for [`parts`].
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn set_unusual_entry<const F: usize, const T: usize>(
+    qp: *mut ibv_qp_ex,
+    lkey: u32,
+    addr: u64,
+    length: u32,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { set_list::<F, T>(qp, 1, &ibv_sge { addr, length, lkey }) }
+}
+
+/// Any inline list. Being general, it contains panics.
+///
+/// # Safety
+/// As for [`set_list`].
+unsafe extern "C" fn set_inline_list<const T: usize>(
+    qp: *mut ibv_qp_ex,
+    count: usize,
+    list: *const ibv_data_buf,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let list = if list.is_null() { &[] } else { slice::from_raw_parts(list, count) };
+        let parts = || list.iter().map(|part| memory(part.addr.cast(), part.length));
+        set_data::<T>(
+            qp,
+            || parts().next(),
+            |queue, draft| {
+                if list.len() != count {
+                    return Err(Refusal::Missing);
+                }
+                *draft =
+                    contained(Err(Refusal::OutOfTurn), || queue.inline_parts(*draft, parts()))?;
+                Ok(())
+            },
+        );
     }
 }
 
@@ -241,23 +343,9 @@ fn fill<const F: usize, const T: usize>(head: &mut ibv_qp_ex) {
     macro_rules! functions {
         ($($slot:ident($qp:ident $(, $name:ident: $kind:ty)*) = $body:expr;)*) => {$(
             unsafe extern "C" fn $slot<const F: usize, const T: usize>($qp: *mut ibv_qp_ex $(, $name: $kind)*) {
-                // A function of its own, since constants do not reach through `catch_unwind`.
-                #[inline(never)]
-                unsafe fn work<const F: usize, const T: usize>($qp: *mut ibv_qp_ex $(, $name: $kind)*) {
-                    // SAFETY: the function came out of this QP, and the interface's manual page
-                    // demands the order of calls and valid pointers.
-                    unsafe { $body }
-                }
-                // SAFETY: as above.
-                unsafe {
-                    let is_whole = contained(false, move || {
-                        work::<F, T>($qp $(, $name)*);
-                        true
-                    });
-                    if !is_whole {
-                        parts($qp).1.refusal = Some(Refusal::OutOfTurn);
-                    }
-                }
+                // SAFETY: the function came out of this QP, and the interface's manual page demands the
+                // order of calls and valid pointers.
+                unsafe { $body }
             }
             head.$slot = Some($slot::<F, T>);
         )*};
@@ -265,56 +353,47 @@ fn fill<const F: usize, const T: usize>(head: &mut ibv_qp_ex) {
     head.wr_start = Some(wr_start);
     head.wr_complete = Some(wr_complete::<F, T>);
     head.wr_abort = Some(wr_abort);
+    head.wr_set_sge_list = Some(set_list::<F, T>);
+    head.wr_set_inline_data_list = Some(set_inline_list::<T>);
     functions! {
-        wr_send(qp) = begin::<F, T>(qp, Ok(Operation::Send));
-        wr_send_imm(qp, immediate: u32) = begin::<F, T>(qp, Ok(Operation::SendWithImmediate(immediate)));
-        wr_send_inv(qp, key: u32) = begin::<F, T>(qp, Ok(Operation::SendWithInvalidate(key)));
-        wr_local_inv(qp, key: u32) = begin::<F, T>(qp, Ok(Operation::LocalInvalidate(key)));
-        wr_rdma_read(qp, key: u32, address: u64) =
-            begin::<F, T>(qp, Ok(Operation::Read(Remote { address, key })));
-        wr_rdma_write(qp, key: u32, address: u64) =
-            begin::<F, T>(qp, Ok(Operation::Write(Remote { address, key })));
-        wr_rdma_write_imm(qp, key: u32, address: u64, immediate: u32) =
-            begin::<F, T>(qp, Ok(Operation::WriteWithImmediate(Remote { address, key }, immediate)));
-        wr_atomic_cmp_swp(qp, key: u32, address: u64, compare: u64, swap: u64) =
-            begin::<F, T>(qp, Ok(Operation::CompareSwap { remote: Remote { address, key }, compare, swap }));
-        wr_atomic_fetch_add(qp, key: u32, address: u64, add: u64) =
-            begin::<F, T>(qp, Ok(Operation::FetchAdd { remote: Remote { address, key }, add }));
-        wr_bind_mw(qp, window: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) =
-            begin::<F, T>(qp, info.as_ref().map_or(Err(Refusal::Missing), |info| bind(window, key, info)));
+    wr_send(qp) = begin::<F, T>(qp, Ok(Operation::Send));
+    wr_send_imm(qp, immediate: u32) = begin::<F, T>(qp, Ok(Operation::SendWithImmediate(immediate)));
+    wr_send_inv(qp, key: u32) = begin::<F, T>(qp, Ok(Operation::SendWithInvalidate(key)));
+    wr_local_inv(qp, key: u32) = begin::<F, T>(qp, Ok(Operation::LocalInvalidate(key)));
+    wr_rdma_read(qp, key: u32, address: u64) =
+        begin::<F, T>(qp, Ok(Operation::Read(Remote { address, key })));
+    wr_rdma_write(qp, key: u32, address: u64) =
+        begin::<F, T>(qp, Ok(Operation::Write(Remote { address, key })));
+    wr_rdma_write_imm(qp, key: u32, address: u64, immediate: u32) =
+        begin::<F, T>(qp, Ok(Operation::WriteWithImmediate(Remote { address, key }, immediate)));
+    wr_atomic_cmp_swp(qp, key: u32, address: u64, compare: u64, swap: u64) =
+        begin::<F, T>(qp, Ok(Operation::CompareSwap { remote: Remote { address, key }, compare, swap }));
+    wr_atomic_fetch_add(qp, key: u32, address: u64, add: u64) =
+        begin::<F, T>(qp, Ok(Operation::FetchAdd { remote: Remote { address, key }, add }));
+    wr_bind_mw(qp, window: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) =
+        begin::<F, T>(qp, info.as_ref().map_or(Err(Refusal::Missing), |info| bind(window, key, info)));
 
-        wr_set_ud_addr(qp, to: *mut ibv_ah, qp_number: u32, qkey: u32) =
-            set_destination(qp, TRANSPORTS[T] == Transport::Ud, |draft| {
-                ah(to).map(|ah| draft.address(&ah.driver.vector, qp_number, qkey))
-            });
-        wr_set_xrc_srqn(qp, number: u32) =
-            set_destination(qp, TRANSPORTS[T] == Transport::Xrc, |draft| {
-                draft.set_remote_srq(number);
-                Ok(())
-            });
+    wr_set_ud_addr(qp, to: *mut ibv_ah, qp_number: u32, qkey: u32) =
+        set_destination(qp, TRANSPORTS[T] == Transport::Ud, |draft| {
+            ah(to).map(|ah| draft.address(&ah.driver.vector.segment(qp_number, qkey)))
+        });
+    wr_set_xrc_srqn(qp, number: u32) =
+        set_destination(qp, TRANSPORTS[T] == Transport::Xrc, |draft| {
+            draft.set_remote_srq(number);
+            Ok(())
+        });
 
-        wr_set_sge(qp, key: u32, address: u64, length: u32) = {
-            let entry = Sge { address, length, key };
-            let first = || Some(bytes(&entry));
-            set_data::<T>(qp, first, |queue, draft| queue.gather(FAMILIES[F], draft, slice::from_ref(&entry)));
-        };
-        wr_set_sge_list(qp, count: usize, list: *const ibv_sge) = {
-            let first = || Some(bytes(entries(list, count).ok()?.first()?));
-            set_data::<T>(qp, first, |queue, draft| queue.gather(FAMILIES[F], draft, entries(list, count)?));
-        };
-        wr_set_inline_data(qp, start: *mut c_void, length: usize) = {
-            let payload = memory(start.cast(), length);
-            set_data::<T>(qp, || Some(payload), |queue, draft| queue.inline(FAMILIES[F], draft, payload));
-        };
-        wr_set_inline_data_list(qp, count: usize, list: *const ibv_data_buf) = {
-            let list = if list.is_null() { &[] } else { slice::from_raw_parts(list, count) };
-            let parts = || list.iter().map(|part| memory(part.addr.cast(), part.length));
-            set_data::<T>(qp, || parts().next(), |queue, draft| {
-                if list.len() != count {
-                    return Err(Refusal::Missing);
-                }
-                queue.inline_parts(*draft, parts()).map(|filled| *draft = filled)
-            });
-        };
+    wr_set_sge(qp, key: u32, address: u64, length: u32) = {
+        let entry = Sge { address, length, key };
+        if !entry.is_ordinary() {
+            return set_unusual_entry::<F, T>(qp, key, address, length);
+        }
+        let first = || Some(bytes(&entry));
+        set_data::<T>(qp, first, |queue, draft| queue.gather_one(draft, entry.ordinary_segment()));
+    };
+    wr_set_inline_data(qp, start: *mut c_void, length: usize) = {
+        let payload = memory(start.cast(), length);
+        set_data::<T>(qp, || Some(payload), |queue, draft| queue.inline(FAMILIES[F], draft, payload));
+    };
     }
 }

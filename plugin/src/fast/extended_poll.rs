@@ -103,8 +103,8 @@ unsafe fn advance<const F: usize>(cq: &Cq, ring: &mut CompletionRing) -> c_int {
         (current.entry, (*head).wr_id) = (completed.cqe.copied().source, completed.id);
         (*head).status = IBV_WC_SUCCESS;
         match completed.outcome {
-            Outcome::Sent(_) => {}
-            Outcome::Received(_, traits) => current.traits = traits,
+            Outcome::Sent => {}
+            Outcome::Received(traits) => current.traits = traits,
             Outcome::Failed { .. } => (*head).status = completed.cqe.status(),
         }
     });

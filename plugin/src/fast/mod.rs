@@ -47,6 +47,7 @@ const TRANSPORTS: [Transport; 5] =
     [Transport::Rc, Transport::Uc, Transport::Ud, Transport::Xrc, Transport::Raw];
 const CONNECTX: usize = 2;
 const RC: usize = 0;
+const UD: usize = 2;
 
 /// Calls `function::<F>` for a family, or `function::<F, T>` for a family and a transport.
 macro_rules! specialised {

@@ -104,8 +104,8 @@ pub(crate) struct Qp {
     pub(crate) head: UnsafeCell<QpHead>,
     /// The code for this family and transport. It refuses unless `send` is there.
     pub(super) post_send: Post<ibv_qp, ibv_send_wr>,
-    /// It is an RC QP, whose code is reached without that jump.
-    pub(super) is_rc: bool,
+    /// RC and UD code is reached without that jump.
+    pub(super) transport: Option<Transport>,
     pub(super) send: Option<BiasedLock<Sending>>,
     pub(super) receive: Option<BiasedLock<ReceiveQueue>>,
     send_cq: Option<UsedCq>,
@@ -153,7 +153,7 @@ impl Qp {
             Ok(Self {
                 head: head.into(),
                 post_send,
-                is_rc: transport == Transport::Rc,
+                transport: Some(transport),
                 send,
                 receive,
                 send_cq,
@@ -171,7 +171,7 @@ impl Qp {
             Ok(Self {
                 head: QpHead { room: [0; _] }.into(),
                 post_send: send::no_queue,
-                is_rc: false,
+                transport: None,
                 send: None,
                 receive: None,
                 send_cq: None,

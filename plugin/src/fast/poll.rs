@@ -1,7 +1,10 @@
 //! `ibv_poll_cq`, and arming.
 
+use std::hint::cold_path;
+use std::mem::offset_of;
+
 use gilboa::driver::doorbell::Held;
-use gilboa::driver::ring::{Completed, CompletionRing, Ids, Outcome, Traits};
+use gilboa::driver::ring::{Completed, CompletionRing, Head, Ids, Outcome, Sink, Traits};
 use gilboa::driver::wqe::Family;
 use gilboa::driver::wqe::cqe::{Cqe, Meaning, Source, Work};
 use gilboa_ibverbs::{IBV_WC_GRH, IBV_WC_IP_CSUM_OK, IBV_WC_SUCCESS, ibv_cq, ibv_wc};
@@ -22,10 +25,11 @@ pub(super) unsafe extern "C" fn poll_cq<const F: usize>(
         let Some(ring) = (*cq.cast::<Cq>()).ring.lock_if_biased() else {
             return poll_contended::<F>(cq, most, wc);
         };
-        if !ring.is_ready(FAMILIES[F]) {
-            return 0;
+        let Some(head) = ring.head(FAMILIES[F]) else { return 0 };
+        match ring.is_send(FAMILIES[F], head) {
+            true => first::<F, true>(cq, most, wc, ring.hold(), head),
+            false => first::<F, false>(cq, most, wc, ring.hold(), head),
         }
-        drain::<F>(cq, most, wc, ring.hold())
     }
 }
 
@@ -39,10 +43,57 @@ unsafe extern "C" fn poll_contended<const F: usize>(
     // SAFETY: as in `poll_cq`.
     unsafe {
         let held = contained(None, || Some((*cq.cast::<Cq>()).ring.lock().hold()));
-        held.map_or(-libc::EIO, |held| drain::<F>(cq, most, wc, held))
+        held.map_or(-libc::EIO, |held| drain::<F>(cq, most, wc, held, 0))
     }
 }
 
+/// Takes a completion that has succeeded. Most polls that find one find no more, and end here.
+///
+/// # Safety
+/// As for [`drain`].
+#[inline(never)]
+unsafe extern "C" fn first<const F: usize, const IS_SEND: bool>(
+    cq: *mut ibv_cq,
+    most: c_int,
+    wc: *mut ibv_wc,
+    held: Held,
+    head: Head,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (family, ring) = (FAMILIES[F], &mut *(*cq.cast::<Cq>()).ring.unguarded());
+        let taken = match IS_SEND {
+            _ if most < 1 || wc.is_null() => None,
+            true => ring.take_send(
+                (family, Ids::Plain),
+                head,
+                #[inline(always)]
+                |done| fill(&mut *wc, done),
+            ),
+            false if most > 1 && ring.is_followed(family) => None,
+            false => ring.take_receive(
+                (family, Ids::Plain),
+                head,
+                #[inline(always)]
+                |done| fill(&mut *wc, done),
+            ),
+        };
+        if taken.is_none() {
+            cold_path();
+            return drain::<F>(cq, most, wc, held, 0);
+        }
+        if most > 1 && ring.head(family).is_some() {
+            cold_path();
+            return drain::<F>(cq, most, wc, held, 1);
+        }
+        ring.publish(family);
+        held.release();
+        1
+    }
+}
+
+/// Goes on with a poll that has `taken` completions, which is fewer than `most` or else none.
+///
 /// # Safety
 /// `held` is this CQ's lock. `wc` is null or has room for `most` completions, as the verb demands.
 #[inline(never)]
@@ -51,11 +102,13 @@ unsafe extern "C" fn drain<const F: usize>(
     most: c_int,
     wc: *mut ibv_wc,
     held: Held,
+    taken: usize,
 ) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
+        let ring = &mut *(*cq.cast::<Cq>()).ring.unguarded();
         let count = match most {
-            1.. if !wc.is_null() => take::<F>(&mut *(*cq.cast::<Cq>()).ring.unguarded(), most, wc),
+            1.. if !wc.is_null() => take::<F>(ring, wc, taken, most as usize),
             0 => 0,
             _ => -libc::EINVAL,
         };
@@ -65,66 +118,108 @@ unsafe extern "C" fn drain<const F: usize>(
 }
 
 /// # Safety
-/// `wc` has room for `most` completions, which is at least 1.
+/// `wc` has room for `most` completions, which is more than `taken`.
 #[inline(always)]
 unsafe fn take<const F: usize>(
     ring: &mut CompletionRing,
-    most: c_int,
-    mut wc: *mut ibv_wc,
+    wc: *mut ibv_wc,
+    taken: usize,
+    most: usize,
 ) -> c_int {
     let family = FAMILIES[F];
-    let mut count = 0;
-    let is_sound = ring.drain(
-        family,
-        Ids::Plain,
-        #[inline(always)]
-        move |completed| {
-            // SAFETY: the caller's promise.
-            fill(unsafe { &mut *wc }, completed);
-            wc = wc.wrapping_add(1);
-        },
-        #[inline(always)]
-        |()| {
-            count += 1;
-            count < most
-        },
-    );
+    let next = wc.wrapping_add(taken);
+    let mut array = Array { next, end: wc.wrapping_add(most), model: next, repeats: false };
+    let is_sound = ring.drain(family, &mut array);
+    // SAFETY: both point into the caller's array.
+    let mut count = unsafe { array.next.offset_from(wc) } as c_int;
     // The completions before a stray entry are delivered first (D9).
     if !is_sound && count == 0 {
         ring.skip(family);
         count = STRAY;
     }
-
     ring.publish(family);
     count
+}
+
+/// The part of the program's array that is still to be filled, which is not empty.
+struct Array {
+    next: *mut ibv_wc,
+    end: *mut ibv_wc,
+    /// The latest completion that was decoded in full.
+    model: *const ibv_wc,
+    /// Nothing in it but length and immediate data depends on the message.
+    repeats: bool,
+}
+
+impl Sink for Array {
+    type Note = ();
+    const IDS: Ids = Ids::Plain;
+
+    #[inline(always)]
+    fn read(&mut self, completed: Completed<'_>) {
+        // SAFETY: `deliver` stops the poll at the array's end.
+        fill(unsafe { &mut *self.next }, completed);
+        self.model = self.next;
+        self.repeats = matches!(completed.outcome, Outcome::Received(traits) if !traits.checksums())
+            && completed.cqe.received().flags != Meaning::INVALIDATED;
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, (): ()) -> bool {
+        self.next = self.next.wrapping_add(1);
+        self.next != self.end
+    }
+
+    #[inline(always)]
+    fn repeats(&self) -> bool {
+        self.repeats
+    }
+
+    #[inline(always)]
+    fn read_again(&mut self, Completed { id, cqe, .. }: Completed<'_>) {
+        const SKIPPED: usize = offset_of!(ibv_wc, status);
+        // SAFETY: as in `read`, which has filled the model, an earlier element.
+        let wc = unsafe {
+            let (from, to) =
+                (self.model.cast::<u8>().add(SKIPPED), self.next.cast::<u8>().add(SKIPPED));
+            from.copy_to_nonoverlapping(to, size_of::<ibv_wc>() - SKIPPED);
+            &mut *self.next
+        };
+        (wc.wr_id, wc.byte_len) = (id, cqe.byte_count());
+        (wc.imm_data, wc.pkey_index) = (cqe.immediate().to_be(), cqe.pkey_index());
+    }
 }
 
 /// Writes the members that mean something for this completion (C18).
 #[inline(always)]
 fn fill(wc: &mut ibv_wc, Completed { id, qp_number, outcome, cqe }: Completed<'_>) {
+    (wc.wr_id, wc.qp_num) = (id, qp_number);
     match outcome {
         Outcome::Failed { .. } => {
             (wc.status, wc.vendor_err) = (cqe.status(), cqe.vendor_syndrome().into())
         }
-        Outcome::Sent(Meaning { work, flags }) => {
+        Outcome::Sent => {
+            let Meaning { work, flags } = cqe.sent();
             if work as u8 >= Work::Read as u8 {
+                cold_path();
                 wc.byte_len = cqe.sent_byte_count();
             }
             (wc.status, wc.vendor_err) = (IBV_WC_SUCCESS, 0);
             (wc.opcode, wc.wc_flags) = (work as u32, flags.into());
         }
-        Outcome::Received(meaning, traits) => {
-            let (work, flags) = (meaning.work, receive_flags(&cqe, meaning, traits));
-            let immediate = immediate(&cqe, meaning);
-
-            (wc.sl, wc.dlid_path_bits) = (service_level(&cqe, traits), cqe.path_bits());
-            (wc.opcode, wc.wc_flags, wc.imm_data) = (work as u32, flags, immediate);
-            (wc.status, wc.vendor_err, wc.byte_len) = (IBV_WC_SUCCESS, 0, cqe.byte_count());
-            (wc.src_qp, wc.slid, wc.pkey_index) =
-                (cqe.source_qp(), cqe.source_lid(), cqe.pkey_index());
+        Outcome::Received(traits) => {
+            let meaning = cqe.received();
+            (wc.status, wc.opcode, wc.vendor_err) = (IBV_WC_SUCCESS, meaning.work as u32, 0);
+            wc.byte_len = cqe.byte_count();
+            wc.imm_data = immediate(&cqe, meaning);
+            wc.src_qp = cqe.source_qp();
+            wc.wc_flags = receive_flags(&cqe, meaning, traits);
+            wc.pkey_index = cqe.pkey_index();
+            wc.slid = cqe.source_lid();
+            wc.sl = service_level(&cqe, traits);
+            wc.dlid_path_bits = cqe.path_bits();
         }
     }
-    (wc.wr_id, wc.qp_num) = (id, qp_number);
 }
 
 #[inline(always)]
@@ -143,8 +238,11 @@ pub(super) fn service_level(cqe: &Cqe<impl Source>, traits: Traits) -> u8 {
 /// Verbs give immediate data in network order, and an invalidated key in the host's.
 #[inline(always)]
 pub(super) fn immediate(cqe: &Cqe<impl Source>, meaning: Meaning) -> u32 {
-    let is_key = cqe.family == Family::ConnectX && meaning.flags == Meaning::INVALIDATED;
-    if is_key { cqe.immediate() } else { cqe.immediate().to_be() }
+    if cqe.family == Family::ConnectX && meaning.flags == Meaning::INVALIDATED {
+        cold_path();
+        return cqe.immediate();
+    }
+    cqe.immediate().to_be()
 }
 
 pub(super) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {

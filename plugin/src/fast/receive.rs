@@ -1,7 +1,7 @@
 //! `ibv_post_recv`, `ibv_post_srq_recv` and `ibv_post_wq_recv`.
 
 use gilboa::driver::doorbell::BiasedLock;
-use gilboa::driver::ring::{ReceiveRun, Receives, Refusal};
+use gilboa::driver::ring::{ReceiveRun, Receives, Refusal, Short};
 use gilboa::driver::wqe::segment::Sge;
 use gilboa_ibverbs::{ibv_qp, ibv_recv_wr, ibv_srq, ibv_wq};
 use libc::c_int;
@@ -43,6 +43,7 @@ pub(super) unsafe extern "C" fn post_wq_recv(
     unsafe { post::<CONNECTX, _>(&(*wq.cast::<Wq>()).queue, wr, bad) }
 }
 
+#[cold]
 #[inline(never)]
 unsafe extern "C" fn post_any_to_qp<const F: usize>(
     qp: *mut ibv_qp,
@@ -87,14 +88,15 @@ unsafe fn try_usual<const F: usize, Q: Receives>(
             && let Some(entry) = request.sg_list.cast::<Sge>().as_ref()
             && entry.is_ordinary()
             && let Some(mut queue) = queue.lock_if_biased()
-            && queue.takes_entries()
+            && queue.lists().is_short()
         {
-            return queue.post(FAMILIES[F], request.wr_id, entry.segment()).is_ok();
+            return queue.post(FAMILIES[F], &request.wr_id, Short(entry)).is_ok();
         }
     }
     false
 }
 
+#[cold]
 #[inline(never)]
 unsafe extern "C" fn post_any<const F: usize, Q: Receives>(
     queue: &BiasedLock<Q>,
@@ -109,7 +111,7 @@ unsafe extern "C" fn post_any<const F: usize, Q: Receives>(
             let Some(request) = wr.as_ref() else { break Ok(()) };
             let list = entries(request.sg_list, request.num_sge as usize);
             if let Err(refusal) =
-                list.and_then(|list| queue.push(family, &mut run, request.wr_id, list))
+                list.and_then(|list| queue.push(family, &mut run, &request.wr_id, list))
             {
                 break Err(refusal);
             }

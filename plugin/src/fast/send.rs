@@ -1,8 +1,9 @@
 //! `ibv_post_send`.
 
+use std::hint::cold_path;
 use std::{ptr, slice};
 
-use gilboa::driver::doorbell::{BiasedLock, Guard};
+use gilboa::driver::doorbell::BiasedLock;
 use gilboa::driver::ring::{Draft, Flags, Operation, Refusal, Remote, Run, SendQueue};
 use gilboa::driver::wqe::segment::{Bind, Sge};
 use gilboa::driver::wqe::{Family, Transport};
@@ -10,7 +11,7 @@ use gilboa_ibverbs::*;
 use libc::c_int;
 
 use super::objects::Sending;
-use super::{Ah, FAMILIES, Post, Qp, RC, TRANSPORTS, contained, refuse, specialised};
+use super::{Ah, FAMILIES, Post, Qp, RC, TRANSPORTS, UD, contained, refuse, specialised};
 
 type Bad = *mut *mut ibv_send_wr;
 
@@ -28,8 +29,15 @@ pub(super) unsafe extern "C" fn post_send<const F: usize>(
 ) -> c_int {
     // SAFETY: libibverbs has read this QP's context, so it is one of ours. The rest is passed on.
     unsafe {
-        let Qp { is_rc, post_send, .. } = *qp.cast::<Qp>();
-        if is_rc { usual::<F, RC>(qp, wr, bad) } else { post_send(qp, wr, bad) }
+        let ours = qp.cast::<Qp>();
+        if (*ours).transport == Some(Transport::Rc) {
+            return usual::<F, RC>(qp, wr, bad);
+        }
+        cold_path();
+        match (*ours).transport {
+            Some(Transport::Ud) => post_usual::<F, UD>(qp, wr, bad),
+            _ => ((*ours).post_send)(qp, wr, bad),
+        }
     }
 }
 
@@ -38,6 +46,7 @@ pub(super) unsafe extern "C" fn no_queue(_: *mut ibv_qp, wr: *mut ibv_send_wr, b
     unsafe { refuse(Refusal::NoQueue, wr, bad) }
 }
 
+#[inline(never)]
 unsafe extern "C" fn post_usual<const F: usize, const T: usize>(
     qp: *mut ibv_qp,
     wr: *mut ibv_send_wr,
@@ -47,7 +56,7 @@ unsafe extern "C" fn post_usual<const F: usize, const T: usize>(
     unsafe { usual::<F, T>(qp, wr, bad) }
 }
 
-/// Picks the function for a request's shape.
+/// Posts a send or a write that is alone and has one entry, and passes all else on.
 ///
 /// # Safety
 /// The QP is ours and has a send queue, on which this thread has no batch open. The request and its
@@ -60,15 +69,22 @@ unsafe fn usual<const F: usize, const T: usize>(
 ) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        match wr.as_ref() {
-            Some(request) if request.next.is_null() && has_one_entry(request) => {
-                match request.send_flags & IBV_SEND_INLINE {
-                    0 => post_gather::<F, T>(qp, wr, bad),
-                    _ => post_inline::<F, T>(qp, wr, bad),
-                }
+        if let Some(request) = wr.as_ref()
+            && request.next.is_null()
+            && has_one_entry(request)
+        {
+            if request.send_flags & !Flags::USUAL != 0 {
+                cold_path();
+                return post_inline::<F, T>(qp, wr, bad);
             }
-            _ => post_any::<F, T>(qp, wr, bad),
+            if let Some(mut send) = sending(qp).lock_if_biased()
+                && try_gather::<F, T>(&mut send.queue, request, None)
+            {
+                return 0;
+            }
         }
+        cold_path();
+        post_any::<F, T>(qp, wr, bad)
     }
 }
 
@@ -83,40 +99,24 @@ unsafe fn has_one_entry(wr: &ibv_send_wr) -> bool {
 /// # Safety
 /// The request [has one entry](has_one_entry).
 #[inline(always)]
-unsafe fn gather_only(
+unsafe fn try_gather<const F: usize, const T: usize>(
+    queue: &mut SendQueue,
     wr: &ibv_send_wr,
-    queue: &SendQueue,
-    draft: &mut Draft,
-) -> Result<(), Refusal> {
+    run: Option<&mut Run>,
+) -> bool {
     // SAFETY: the caller's promise.
-    queue.gather_one(draft, unsafe { &*wr.sg_list.cast::<Sge>() }.segment())
-}
-
-/// Posts a send or a write that is alone and has one entry, as [`usual`] has checked.
-#[inline(never)]
-unsafe extern "C" fn post_gather<const F: usize, const T: usize>(
-    qp: *mut ibv_qp,
-    wr: *mut ibv_send_wr,
-    bad: Bad,
-) -> c_int {
-    // SAFETY: as for `usual`.
     unsafe {
-        if let Some(mut send) = sending(qp).lock_if_biased()
-            && try_one::<F, T>(
-                &mut send.queue,
-                &*wr,
-                None,
-                #[inline(always)]
-                |queue, draft| gather_only(&*wr, queue, draft),
-            )
-        {
-            return 0;
-        }
-        post_any::<F, T>(qp, wr, bad)
+        try_one::<F, T>(
+            queue,
+            wr,
+            run,
+            #[inline(always)]
+            |queue, draft| queue.gather_one(draft, (*wr.sg_list.cast::<Sge>()).ordinary_segment()),
+        )
     }
 }
 
-/// Like [`post_gather`], for an inline request.
+/// Goes on from [`usual`] with a request that has other flags, as a rule that for inline data.
 #[inline(never)]
 unsafe extern "C" fn post_inline<const F: usize, const T: usize>(
     qp: *mut ibv_qp,
@@ -125,31 +125,23 @@ unsafe extern "C" fn post_inline<const F: usize, const T: usize>(
 ) -> c_int {
     // SAFETY: as for `usual`; the entry of an inline request names the program's own memory.
     unsafe {
-        if let Some(held) = sending(qp).lock_if_biased().map(Guard::hold) {
-            let (queue, request) = (&mut (*sending(qp).unguarded()).queue, &*wr);
-            let Sge { address, length, .. } = *request.sg_list.cast();
-            let payload = slice::from_raw_parts(
-                ptr::with_exposed_provenance(address as usize),
-                length as usize,
-            );
-            let posted = contained(
-                false,
+        if (*wr).send_flags & !Flags::USUAL == IBV_SEND_INLINE
+            && let Some(mut send) = sending(qp).lock_if_biased()
+            && try_one::<F, T>(
+                &mut send.queue,
+                &*wr,
+                None,
                 #[inline(always)]
-                move || {
-                    try_one::<F, T>(
-                        queue,
-                        request,
-                        None,
-                        #[inline(always)]
-                        |queue, draft| queue.inline(FAMILIES[F], draft, payload),
-                    )
+                |queue, draft| {
+                    let Sge { address, length, .. } = *(*wr).sg_list.cast();
+                    let start = ptr::with_exposed_provenance(address as usize);
+                    queue.inline(FAMILIES[F], draft, slice::from_raw_parts(start, length as usize))
                 },
-            );
-            held.release();
-            if posted {
-                return 0;
-            }
+            )
+        {
+            return 0;
         }
+        cold_path();
         post_any::<F, T>(qp, wr, bad)
     }
 }
@@ -162,7 +154,8 @@ pub(super) unsafe fn sending<'a>(qp: *mut ibv_qp) -> &'a BiasedLock<Sending> {
     unsafe { (*qp.cast::<Qp>()).send.as_ref().unwrap_unchecked() }
 }
 
-/// Posts a send or a write whose data `fill` gives, alone or in a run, unless it is anything else or is refused.
+/// Posts a send or a write with the usual flags, whose data `fill` gives, alone or in a run. Does
+/// nothing if it is anything else or is refused.
 ///
 /// # Safety
 /// The request is valid.
@@ -173,32 +166,50 @@ unsafe fn try_one<const F: usize, const T: usize>(
     run: Option<&mut Run>,
     fill: impl Fn(&SendQueue, &mut Draft) -> Result<(), Refusal>,
 ) -> bool {
+    let (family, transport) = (FAMILIES[F], TRANSPORTS[T]);
+    // SAFETY: the draft does not leave this function.
+    let Some(slot) = (unsafe { queue.vacancy() }) else { return false };
     // A macro, so that each operation gets its own straight code.
     macro_rules! post {
         ($operation:expr) => {{
-            // SAFETY: the caller's promise, and the draft does not leave this block.
-            let Ok(mut draft) = (unsafe { begin::<F, T>(queue, wr, $operation) }) else {
+            let operation = $operation;
+            if !operation.opcode().suits(family, transport) {
                 return false;
-            };
-            if fill(queue, &mut draft).is_err() {
+            }
+            let mut draft =
+                queue.start(slot, transport, operation, Flags(wr.send_flags & Flags::USUAL));
+            // SAFETY: the caller's promise.
+            if unsafe { address::<T>(&mut draft, wr) }.is_err() || fill(queue, &mut draft).is_err()
+            {
+                cold_path();
                 return false;
             }
             queue.accept(&draft, wr.wr_id);
             match run {
-                Some(run) => queue.extend(FAMILIES[F], run, draft),
-                None => queue.post(FAMILIES[F], draft),
+                Some(run) => run.publish(family, queue.seal(family, draft)),
+                None => queue.post(family, draft),
             }
             true
         }};
     }
-    // Two predictable tests cost less than a jump through a table.
-    match (wr.opcode & !1, wr.opcode & 1 != 0) {
-        _ if TRANSPORTS[T] == Transport::Raw => false,
-        (IBV_WR_SEND, false) => post!(Operation::Send),
-        (IBV_WR_SEND, true) => post!(Operation::SendWithImmediate(wr.imm_data)),
-        (IBV_WR_RDMA_WRITE, false) => post!(Operation::Write(remote(wr))),
-        (IBV_WR_RDMA_WRITE, true) => post!(Operation::WriteWithImmediate(remote(wr), wr.imm_data)),
-        _ => false,
+    // A few predictable tests cost less than a jump through a table.
+    let opcode = wr.opcode;
+    if transport == Transport::Raw {
+        false
+    } else if opcode & 1 == 0 {
+        match opcode {
+            IBV_WR_SEND => post!(Operation::Send),
+            IBV_WR_RDMA_WRITE => post!(Operation::Write(remote(wr))),
+            _ => false,
+        }
+    } else {
+        match opcode {
+            IBV_WR_SEND_WITH_IMM => post!(Operation::SendWithImmediate(wr.imm_data)),
+            IBV_WR_RDMA_WRITE_WITH_IMM => {
+                post!(Operation::WriteWithImmediate(remote(wr), wr.imm_data))
+            }
+            _ => false,
+        }
     }
 }
 
@@ -233,23 +244,21 @@ unsafe fn post_list<const F: usize, const T: usize>(
     queue: &mut SendQueue,
     first: *mut ibv_send_wr,
 ) -> Result<(), (Refusal, *mut ibv_send_wr)> {
-    let (family, mut run, mut next) = (FAMILIES[F], Run::EMPTY, first);
+    let (family, mut run, mut next) = (FAMILIES[F], queue.run(), first);
     // SAFETY: the caller's promise; each draft is published before the next is begun.
     unsafe {
         while let Some(wr) = next.as_ref() {
-            let is_usual = wr.send_flags & IBV_SEND_INLINE == 0
+            let is_usual = wr.send_flags & !Flags::USUAL == 0
                 && has_one_entry(wr)
-                && try_one::<F, T>(
-                    queue,
-                    wr,
-                    Some(&mut run),
-                    #[inline(always)]
-                    |queue, draft| gather_only(wr, queue, draft),
-                );
+                && try_gather::<F, T>(queue, wr, Some(&mut run));
             if !is_usual {
+                cold_path();
                 match draft_of::<F, T>(queue, wr) {
-                    Ok(draft) if next == first && wr.next.is_null() => queue.post(family, draft),
-                    Ok(draft) => queue.extend(family, &mut run, draft),
+                    Ok(draft) if next == first && wr.next.is_null() => {
+                        queue.post(family, draft);
+                        return Ok(());
+                    }
+                    Ok(draft) => run.publish(family, queue.seal(family, draft)),
                     Err(refusal) => {
                         queue.ring(family, run);
                         return Err((refusal, next));
@@ -280,7 +289,6 @@ unsafe fn draft_of<const F: usize, const T: usize>(
         let (operation, list) = match wr.opcode {
             IBV_WR_SEND => (Operation::Send, list()?),
             IBV_WR_RDMA_WRITE => (Operation::Write(remote(wr)), list()?),
-
             IBV_WR_SEND_WITH_IMM => (Operation::SendWithImmediate(wr.imm_data), list()?),
             IBV_WR_SEND_WITH_INV => (Operation::SendWithInvalidate(wr.imm_data), list()?),
             IBV_WR_RDMA_WRITE_WITH_IMM => {
@@ -304,29 +312,23 @@ unsafe fn draft_of<const F: usize, const T: usize>(
     }
 }
 
-/// Builds all of a request but its data.
+/// Gives a draft the destination that its transport demands.
 ///
 /// # Safety
-/// As for [`draft_of`].
+/// The request is valid.
 #[inline(always)]
-unsafe fn begin<const F: usize, const T: usize>(
-    queue: &mut SendQueue,
-    wr: &ibv_send_wr,
-    operation: Operation,
-) -> Result<Draft, Refusal> {
+unsafe fn address<const T: usize>(draft: &mut Draft, wr: &ibv_send_wr) -> Result<(), Refusal> {
     // SAFETY: the caller's promise; the transport says which members of the request are in use.
     unsafe {
-        let mut draft =
-            queue.begin((FAMILIES[F], TRANSPORTS[T]), operation, Flags(wr.send_flags))?;
         match (TRANSPORTS[T], &wr.wr.ud) {
             (Transport::Ud, to) => {
-                draft.address(&ah(to.ah)?.driver.vector, to.remote_qpn, to.remote_qkey)
+                draft.address(&ah(to.ah)?.driver.vector.segment(to.remote_qpn, to.remote_qkey))
             }
             (Transport::Xrc, _) => draft.set_remote_srq(wr.remote_srqn),
             _ => {}
         }
-        Ok(draft)
     }
+    Ok(())
 }
 
 /// # Safety
@@ -342,7 +344,8 @@ unsafe fn build<const F: usize, const T: usize>(
     // SAFETY: the caller's promise; the entries of an inline request or a raw frame name the program's
     // own memory.
     unsafe {
-        let mut draft = begin::<F, T>(queue, wr, operation)?;
+        let mut draft = queue.begin((family, TRANSPORTS[T]), operation, Flags(wr.send_flags))?;
+        address::<T>(&mut draft, wr)?;
         if TRANSPORTS[T] == Transport::Raw {
             draft.set_destination_mac(destination_mac(list.first().map(|entry| bytes(entry)))?);
         }

@@ -191,7 +191,7 @@ impl Context {
     }
 
     pub(super) fn bell(&self, number: u32, record: &Record) -> Bell {
-        Bell { number: number & 0xff_ffff, record: record.clone(), uar: self.uar.clone() }
+        Bell::new(number, record.clone(), self.uar.clone())
     }
 
     /// Refuses a `feature` that Tavor and Arbel lack.

@@ -115,7 +115,7 @@ impl Cq {
     /// Asks for one event, at the next completion. It needs no hold on the ring: the consumer index
     /// comes from the record, which only we write.
     pub fn arm(&self, solicited_only: bool) {
-        let (family, Bell { number, record, uar }) = (self.context.family(), &self.bell);
+        let (family, Bell { number, record, uar, .. }) = (self.context.family(), &self.bell);
         let consumed = u32::from_be(record.span().load_u32(0));
         let sequence = self.sequence.load(Relaxed);
         let arm = Arm { cq_number: *number, consumed, sequence, solicited_only };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gilboa_doorbell::{Lane, Ledger, Pages, Ring};
+use gilboa_doorbell::{Book, Entry, Lane, Ledger, Pages, Ring};
 use gilboa_wqe::cqe::{Cqe, GRH_BYTES, Source, XRC_QP};
 use gilboa_wqe::geometry::Extent;
 use gilboa_wqe::send::Link;
@@ -83,11 +83,16 @@ impl Traits {
 
 /// The request that a CQE stands for.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Found {
+pub(super) struct Found<'a> {
     pub(super) id: u64,
     pub(super) slot: u32,
     /// It is an unsignalled send before the CQE's own, so the CQE is not used up.
     pub(super) implied: bool,
+    /// How many requests will have left the queue with it.
+    pub(super) passed: u32,
+    book: Book<'a>,
+    lane: &'a Option<Lane>,
+    chain: &'a Option<Box<Ring<UNIT>>>,
 }
 
 /// The completing half of a work queue.
@@ -95,8 +100,7 @@ pub(super) struct Found {
 pub struct Completer {
     pub(super) number: u32,
     pub(super) is_send: bool,
-    /// How many requests have been passed over, and on Tavor the slot of the next.
-    passed: u32,
+    /// Tavor: the slot of the oldest send.
     oldest: u32,
     offset: u32,
     stride_log: u8,
@@ -131,7 +135,7 @@ impl Completer {
         Self {
             number,
             is_send,
-            passed: 0,
+
             oldest: 0,
             offset: 0,
             stride_log,
@@ -145,14 +149,9 @@ impl Completer {
     /// C14
     pub(super) fn reset(&mut self) {
         if self.lane.is_none() {
-            (self.passed, self.oldest) = (0, 0);
-            self.ledger.retire(0);
+            self.oldest = 0;
+            self.ledger.book().retire(0);
         }
-    }
-
-    #[inline(always)]
-    fn id(&self, ids: Ids, slot: u32) -> Option<u64> {
-        if ids == Ids::Owned { self.ledger.take(slot) } else { self.ledger.id(slot) }
     }
 
     /// The slot that a receive CQE names: by index on ConnectX, else by offset.
@@ -161,83 +160,86 @@ impl Completer {
         if family == Family::ConnectX { wqe } else { wqe >> self.stride_log }
     }
 
-    /// Finds a send and passes over it. One CQE also ends all unsignalled sends before it (C15);
-    /// those whose ids own something come out one at a time.
+    /// Finds a send. One CQE also ends all unsignalled sends before it (C15); those whose ids own
+    /// something come out one at a time, unless `only_oldest` leaves such a CQE alone.
     #[inline(always)]
-    pub(super) fn find_send(&mut self, family: Family, ids: Ids, wqe: u32) -> Option<Found> {
-        let (slots, passed) = (self.ledger.slots(), self.passed);
-        let last = slots.wrapping_sub(1);
+    pub(super) fn find_send(
+        &mut self,
+        family: Family,
+        ids: Ids,
+        only_oldest: bool,
+        wqe: u32,
+    ) -> Option<Found<'_>> {
+        let book = self.ledger.book();
+        let (passed, last) = (book.retired(), book.last());
         let named = wqe.wrapping_sub(self.offset) >> self.stride_log;
         // Only Tavor's rings may have any depth (T15).
         let oldest = if family == Family::Tavor { self.oldest } else { passed & last };
-        let (mut slot, mut skipped) = match family {
-            // X18
-            Family::ConnectX => (wqe & last, wqe.wrapping_sub(passed) & 0xffff),
-            Family::Arbel => (named, named.wrapping_sub(passed) & last),
-            Family::Tavor => {
-                let lap = if named < oldest { slots } else { 0 };
-                (named, named.wrapping_sub(oldest).wrapping_add(lap))
+        let is_oldest =
+            if family == Family::ConnectX { wqe as u16 == passed as u16 } else { named == oldest };
+        let (mut slot, mut skipped, mut implied) = (oldest, 0, false);
+        if ids == Ids::Plain || !is_oldest {
+            (slot, skipped) = match family {
+                _ if only_oldest => return None,
+                // X18
+                Family::ConnectX => (wqe & last, wqe.wrapping_sub(passed) & 0xffff),
+                Family::Arbel => (named, named.wrapping_sub(passed) & last),
+                Family::Tavor if named >= oldest => (named, named - oldest),
+                Family::Tavor => (named, named + book.slots() - oldest),
+            };
+            if if family == Family::ConnectX { skipped } else { named } >= book.slots() {
+                return None;
             }
-        };
-        if if family == Family::ConnectX { skipped } else { named } >= slots {
-            return None;
-        }
-        let mut implied = false;
-        if ids == Ids::Owned && skipped != 0 {
-            std::hint::cold_path();
-            let (mut earlier, mut step) = (oldest, 0);
-            while step < skipped && self.ledger.id(earlier)? == 0 {
-                (earlier, step) = (if earlier == last { 0 } else { earlier + 1 }, step + 1);
+            if ids == Ids::Owned {
+                let (mut earlier, mut step) = (oldest, 0);
+                while step < skipped && book.entry(earlier)?.get() == 0 {
+                    (earlier, step) = (after(book, earlier), step + 1);
+                }
+                (slot, implied, skipped) = (earlier, step < skipped, step);
             }
-            (slot, implied, skipped) = (earlier, step < skipped, step);
         }
-
-        let id = self.id(ids, slot)?;
-        self.passed = passed.wrapping_add(skipped + 1);
+        let entry = if family == Family::Tavor { book.entry(slot)? } else { book.wrapped(slot) };
         if family == Family::Tavor {
-            self.oldest = if slot == last { 0 } else { slot + 1 };
+            self.oldest = after(book, slot);
         }
-        Some(Found { id, slot, implied })
+        let (id, passed) = (ids.read(entry), passed.wrapping_add(skipped + 1));
+        Some(Found { id, slot, implied, passed, book, lane: &self.lane, chain: &self.chain })
     }
 
-    /// Finds a receive and passes over it.
+    /// How many requests have left its queue.
+    #[inline(always)]
+    pub(super) fn retired(&self) -> u32 {
+        self.ledger.book().retired()
+    }
+
+    /// Finds a receive. The caller may know how many have [retired](Self::retired).
     #[inline(always)]
     pub(super) fn find_receive(
-        &mut self,
+        &self,
         family: Family,
         ids: Ids,
         is_shared: bool,
         cqe: &Cqe<impl Source>,
-    ) -> Option<Found> {
-        let last = self.ledger.slots().wrapping_sub(1);
-        let mut slot = match family {
-            Family::ConnectX if !is_shared => self.passed & last,
-            _ => self.named_slot(family, cqe.wqe()),
+        retired: Option<u32>,
+    ) -> Option<Found<'_>> {
+        let book = self.ledger.book();
+        let passed = if is_shared { 0 } else { retired.unwrap_or_else(|| book.retired()) };
+        let (slot, entry) = match self.named_slot(family, cqe.wqe()) {
+            _ if family == Family::ConnectX && !is_shared => {
+                (passed & book.last(), book.wrapped(passed))
+            }
+            slot => match book.entry(slot) {
+                Some(entry) => (slot, entry),
+                None => {
+                    std::hint::cold_path();
+                    // A9
+                    let is_last = family != Family::ConnectX && !is_shared && cqe.wqe() == u32::MAX;
+                    (book.last(), book.entry(book.last()).filter(|_| is_last)?)
+                }
+            },
         };
-        // A9
-        if family != Family::ConnectX && !is_shared && slot >= self.ledger.slots() {
-            std::hint::cold_path();
-            slot = if cqe.wqe() == u32::MAX { last } else { slot };
-        }
-        let id = self.id(ids, slot)?;
-        self.passed = self.passed.wrapping_add(u32::from(!is_shared));
-        Some(Found { id, slot, implied: false })
-    }
-
-    /// Tavor: the link of the WQE in `slot`, which the poster must not have back yet.
-    #[inline(always)]
-    pub(super) fn link(&self, slot: u32) -> Option<Link> {
-        Some(Link::decode(self.chain.as_ref()?.slot(slot).load_u64(0)))
-    }
-
-    /// Gives the poster what has been passed over, which ends with `slot`.
-    #[inline(always)]
-    pub(super) fn free(&self, is_shared: bool, slot: u32) {
-        if !is_shared {
-            self.ledger.retire(self.passed);
-        } else if let Some(lane) = &self.lane {
-            lane.give_back(slot);
-        }
+        let (id, passed) = (ids.read(entry), passed.wrapping_add(1));
+        Some(Found { id, slot, implied: false, passed, book, lane: &self.lane, chain: &self.chain })
     }
 
     /// Whether its receives come from an SRQ.
@@ -253,5 +255,35 @@ impl Completer {
             self.ledger.discard(slot);
             lane.give_back(slot);
         }
+    }
+}
+
+impl Found<'_> {
+    /// Tavor: its WQE's link. The poster must not have the slot back yet.
+    #[inline(always)]
+    pub(super) fn link(&self) -> Option<Link> {
+        Some(Link::decode(self.chain.as_ref()?.slot(self.slot).load_u64(0)))
+    }
+
+    /// Gives the poster its slot, and on a queue of its own those before. `is_shared` is the completer's.
+    #[inline(always)]
+    pub(super) fn free(&self, is_shared: bool) {
+        if !is_shared {
+            self.book.retire(self.passed);
+        } else if let Some(lane) = self.lane {
+            lane.give_back(self.slot);
+        }
+    }
+}
+
+#[inline(always)]
+fn after(book: Book<'_>, slot: u32) -> u32 {
+    if slot == book.last() { 0 } else { slot + 1 }
+}
+
+impl Ids {
+    #[inline(always)]
+    fn read(self, entry: Entry<'_>) -> u64 {
+        if self == Self::Owned { entry.take() } else { entry.get() }
     }
 }

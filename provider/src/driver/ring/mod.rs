@@ -9,32 +9,49 @@
 
 mod completer;
 mod completion;
+mod draft;
 mod payload;
+mod reader;
 mod receive;
 mod refusal;
+mod scatter;
 mod send;
 mod shared;
+mod streak;
 mod sweep;
 mod table;
 #[cfg(test)]
 mod tests;
 
 pub use completer::{Completer, Key, Traits};
-pub use completion::{Completed, CompletionRing, Ids, InRing, Outcome, Polled};
-pub use receive::{ReceiveQueue, ReceiveRun, Receives, Scatter, Unchanged};
+pub use completion::{Completed, CompletionRing, Ids, Outcome, Polled};
+pub use draft::{Draft, Flags, Operation, Remote};
+pub use reader::{Head, Sink};
+pub use receive::{ReceiveQueue, ReceiveRun, Receives};
 pub use refusal::Refusal;
-pub use send::{Draft, Flags, Operation, Remote, Run, SendQueue};
+pub use scatter::{Lists, Scatter, Short, Single};
+pub use send::{Ready, Run, SendQueue};
 pub use shared::{SharedHalf, SharedQueue};
+pub use streak::InRing;
 
 use gilboa_doorbell::{Record, Uar};
+use gilboa_wqe::signal::Named;
 
 /// How a queue gets the card's attention.
 #[derive(Clone, Debug)]
 pub struct Bell {
     /// The number by which the card knows the queue.
     pub number: u32,
+    named: Named,
     /// Its doorbell record.
     pub record: Record,
     /// Its context's registers.
     pub uar: Uar,
+}
+
+impl Bell {
+    /// Only 24 bits of `number` count.
+    pub fn new(number: u32, record: Record, uar: Uar) -> Self {
+        Self { number: number & 0xff_ffff, named: Named::new(number), record, uar }
+    }
 }

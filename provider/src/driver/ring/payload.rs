@@ -4,7 +4,7 @@
 
 use gilboa_doorbell::{Span, barrier};
 use gilboa_wqe::segment::{INLINE_HEADER, MAX_ENTRY_BYTES, Segment, Sge, inline_header};
-use gilboa_wqe::send::{MAX_READ_ENTRIES, Opcode};
+use gilboa_wqe::send::{MAX_READ_ENTRIES, MAX_UNITS, Opcode};
 use gilboa_wqe::{CHUNK, Family, UNIT};
 
 use super::refusal::shown;
@@ -29,7 +29,7 @@ impl SendQueue {
     #[inline(always)]
     pub fn gather(&self, family: Family, draft: &mut Draft, list: &[Sge]) -> Result<(), Refusal> {
         let units = match list {
-            [only] if only.is_ordinary() => return self.gather_one(draft, only.segment()),
+            [only] if only.is_ordinary() => return self.gather_one(draft, only.ordinary_segment()),
             [] => 0,
             _ => self.gather_many(family, draft.slot.span(), draft.opcode, draft.units, list)?,
         };
@@ -81,22 +81,9 @@ impl SendQueue {
             return Ok(());
         }
         let slot = draft.slot;
-        let wqe = slot.span();
-        let mut header = draft.units as usize * UNIT;
-        let mut rest = bytes;
-        if family == Family::ConnectX {
-            // X6: no piece crosses into the next chunk.
-            let room = CHUNK - header % CHUNK - INLINE_HEADER;
-            if let Some((piece, more @ [_, ..])) = rest.split_at_checked(room) {
-                (header, rest) = (write_piece(wqe, header, piece), more);
-                while let Some((piece, more @ [_, ..])) =
-                    rest.split_at_checked(CHUNK - INLINE_HEADER)
-                {
-                    (header, rest) = (write_piece(wqe, header, piece), more);
-                }
-            }
-        }
-        draft.close_inline(write_piece(wqe, header, rest));
+        let end = write_pieces(family, slot.span(), draft.units as usize * UNIT, bytes);
+        let most = self.limits.inline;
+        draft.close_inline(end.ok_or(Refusal::InlineTooLong { given: shown(bytes.len()), most })?);
         Ok(())
     }
 
@@ -164,7 +151,8 @@ impl SendQueue {
 impl Draft {
     #[inline(always)]
     fn close_inline(&mut self, end: usize) {
-        self.units = (end + (UNIT - 1)) as u32 / UNIT as u32;
+        // The mask only tells the compiler what the limit on inline data ensures.
+        self.units = (end.div_ceil(UNIT) as u32) & MAX_UNITS;
         self.self_contained = true;
     }
 }
@@ -177,13 +165,30 @@ fn point(wqe: Span<'_>, unit: u32, [count_and_key, address]: Segment) {
     segment.hand_over(0, count_and_key);
 }
 
-/// Writes one inline piece, and returns where it ends.
+/// Writes a payload from `header` on, and returns where it ends. It fits if it is within the limit.
 #[inline(always)]
-fn write_piece(wqe: Span<'_>, header: usize, bytes: &[u8]) -> usize {
-    let end = header + INLINE_HEADER + bytes.len();
-    wqe.copy_in(header + INLINE_HEADER, bytes);
-    seal_piece(wqe, header, end);
-    end
+fn write_pieces(family: Family, wqe: Span<'_>, mut header: usize, bytes: &[u8]) -> Option<usize> {
+    let room = CHUNK - header % CHUNK - INLINE_HEADER;
+    if family != Family::ConnectX || bytes.len() <= room {
+        return write_piece(wqe, header, bytes);
+    }
+    // X6: no piece crosses into the next chunk.
+    let (first, mut rest) = bytes.split_at(room);
+    header = write_piece(wqe, header, first)?;
+    while rest.len() > CHUNK - INLINE_HEADER {
+        let (piece, more) = rest.split_at(CHUNK - INLINE_HEADER);
+        (header, rest) = (write_piece(wqe, header, piece)?, more);
+    }
+    write_piece(wqe, header, rest)
+}
+
+#[inline(always)]
+fn write_piece(wqe: Span<'_>, header: usize, bytes: &[u8]) -> Option<usize> {
+    // The mask spares the checks for overflow and alignment.
+    let piece = wqe.get(header & 0xff0, INLINE_HEADER + bytes.len())?;
+    piece.copy_in(INLINE_HEADER, bytes);
+    seal_piece(piece, 0, piece.length());
+    Some(header + piece.length())
 }
 
 /// A piece's byte count goes after its data (X7).

@@ -5,96 +5,10 @@ use std::sync::Arc;
 use gilboa_doorbell::{Ledger, Pages, Producer, Ring, Span, barrier};
 use gilboa_wqe::geometry::Extent;
 use gilboa_wqe::receive::{self, MAX_PER_DOORBELL, list_offset};
-use gilboa_wqe::segment::{END_OF_LIST, MAX_ENTRY_BYTES, Segment, Sge};
 use gilboa_wqe::{Family, UNIT, signal};
 
-use super::refusal::shown;
-
-use super::{Bell, Refusal};
-
-/// Where a message is to be put.
-pub trait Scatter: Copy {
-    /// Writes at most `most` segments from `offset` on, and says how many. With `terminated`, a
-    /// shorter list gets its end marked (C6).
-    fn write(
-        self,
-        wqe: Span<'_>,
-        offset: usize,
-        most: u32,
-        terminated: bool,
-    ) -> Result<u32, Refusal>;
-}
-
-impl Scatter for &[Sge] {
-    #[inline(always)]
-    fn write(
-        self,
-        wqe: Span<'_>,
-        offset: usize,
-        most: u32,
-        terminated: bool,
-    ) -> Result<u32, Refusal> {
-        if self.len() > most as usize {
-            std::hint::cold_path();
-            return Err(Refusal::TooManyEntries { given: shown(self.len()), most });
-        }
-        let mut count = 0;
-        for entry in self {
-            if !entry.is_ordinary() {
-                std::hint::cold_path();
-                match entry.length {
-                    // C4
-                    0 => continue,
-                    MAX_ENTRY_BYTES => {}
-                    length => return Err(Refusal::EntryTooLong { length }),
-                }
-            }
-            wqe.write(offset + count as usize * UNIT, entry.segment());
-            count += 1;
-        }
-        if terminated && count < most {
-            wqe.write(offset + count as usize * UNIT, END_OF_LIST);
-        }
-        Ok(count)
-    }
-}
-
-const NO_ROOM: Refusal = Refusal::TooManyEntries { given: 1, most: 0 };
-
-/// One pointer segment, ready made.
-impl Scatter for Segment {
-    #[inline(always)]
-    fn write(self, wqe: Span<'_>, offset: usize, _: u32, terminated: bool) -> Result<u32, Refusal> {
-        let Some(first) = wqe.get(offset, UNIT) else { return Err(NO_ROOM) };
-        first.write(0, self);
-        if terminated && let Some(end) = wqe.get(offset + UNIT, UNIT) {
-            end.write(0, END_OF_LIST);
-        }
-        Ok(1)
-    }
-}
-
-/// One pointer segment that the slot may hold from its last use. It is then not written again, which
-/// leaves the cache line clean, and shared with the card.
-#[derive(Clone, Copy, Debug)]
-pub struct Unchanged(pub Segment);
-
-impl Scatter for Unchanged {
-    #[inline(always)]
-    fn write(self, wqe: Span<'_>, offset: usize, _: u32, terminated: bool) -> Result<u32, Refusal> {
-        let Some(first) = wqe.get(offset, UNIT) else { return Err(NO_ROOM) };
-        if first.load_u64(8) != self.0[1] || first.load_u64(0) != self.0[0] {
-            first.write(0, self.0);
-        }
-        if terminated
-            && let Some(end) = wqe.get(offset + UNIT, UNIT)
-            && end.load_u64(0) != END_OF_LIST[0]
-        {
-            end.write(0, END_OF_LIST);
-        }
-        Ok(1)
-    }
-}
+use super::scatter::{Lists, clear_list};
+use super::{Bell, Refusal, Scatter};
 
 /// Receives that the card has not been told of.
 #[derive(Clone, Copy, Debug, Default)]
@@ -137,7 +51,7 @@ impl ReceiveRun {
             return;
         }
         if family == Family::Tavor {
-            let doorbell = signal::tavor_receive(self.place, self.units, bell.number, self.count);
+            let doorbell = signal::tavor_receive(self.place, self.units, bell.named, self.count);
             bell.uar.ring_64::<{ signal::RECEIVE_REGISTER }>(doorbell);
         } else {
             // A4
@@ -151,18 +65,15 @@ pub trait Receives {
     /// The queue's family.
     fn family(&self) -> Family;
 
-    /// Whether a receive may have any scatter entry. Only an SRQ can be created without.
-    #[inline(always)]
-    fn takes_entries(&self) -> bool {
-        true
-    }
+    /// What its lists are like.
+    fn lists(&self) -> &Lists;
 
-    /// Adds a receive to a run.
+    /// Adds a receive to a run. The id is read late, so that it takes no register meanwhile.
     fn push(
         &mut self,
         family: Family,
         run: &mut ReceiveRun,
-        id: u64,
+        id: &u64,
         list: impl Scatter,
     ) -> Result<(), Refusal>;
 
@@ -171,7 +82,7 @@ pub trait Receives {
 
     /// Posts one receive.
     #[inline(always)]
-    fn post(&mut self, family: Family, id: u64, list: impl Scatter) -> Result<(), Refusal> {
+    fn post(&mut self, family: Family, id: &u64, list: impl Scatter) -> Result<(), Refusal> {
         let mut run = ReceiveRun::default();
         self.push(family, &mut run, id, list)?;
         self.ring(family, run);
@@ -179,16 +90,11 @@ pub trait Receives {
     }
 }
 
-/// Marks every scatter slot of a new WQE as unused (C7).
-pub(super) fn clear_list(wqe: Span<'_>) {
-    (UNIT..wqe.length()).step_by(UNIT).for_each(|offset| wqe.write(offset, END_OF_LIST));
-}
-
 /// The posting half of a receive queue.
 #[derive(Debug)]
 pub struct ReceiveQueue {
     producer: Producer<UNIT>,
-    entries: u32,
+    lists: Lists,
     bell: Bell,
     family: Family,
 }
@@ -198,12 +104,14 @@ impl ReceiveQueue {
     pub fn initialise(family: Family, (pages, extent): (&Arc<Pages>, Extent), entries: u32) {
         let Extent { offset, slots, stride } = extent;
         let ring = Ring::<UNIT>::new(pages, offset, slots, stride);
-        for slot in (0..slots).filter(|_| family != Family::ConnectX) {
+        for slot in 0..slots {
             let wqe = ring.slot(slot);
-            wqe.store_u64(0, receive::prelink(family, (slot + 1) % slots * stride, entries));
             match family {
                 Family::Tavor => wqe.store_u64(8, receive::TAVOR_FLAGS),
                 _ => clear_list(wqe),
+            }
+            if family != Family::ConnectX {
+                wqe.store_u64(0, receive::prelink(family, (slot + 1) % slots * stride, entries));
             }
         }
     }
@@ -217,7 +125,12 @@ impl ReceiveQueue {
         bell: Bell,
     ) -> Self {
         let ring = Ring::new(pages, offset, slots, stride);
-        Self { producer: Producer::new(ring, ledger, slots), entries, bell, family }
+        Self {
+            producer: Producer::new(ring, ledger, slots),
+            lists: Lists::new(entries),
+            bell,
+            family,
+        }
     }
 
     /// Empties the queue of a QP that has gone to RESET (C14).
@@ -244,29 +157,37 @@ impl Receives for ReceiveQueue {
     }
 
     #[inline(always)]
+    fn lists(&self) -> &Lists {
+        &self.lists
+    }
+
+    #[inline(always)]
     fn push(
         &mut self,
         family: Family,
         run: &mut ReceiveRun,
-        id: u64,
+        id: &u64,
         list: impl Scatter,
     ) -> Result<(), Refusal> {
         debug_assert_eq!(family, self.family);
+        list.check(&mut self.lists)?;
         // SAFETY: the slot does not leave this method.
         let Some(slot) = (unsafe { self.producer.vacancy() }) else {
             return Err(Refusal::Full { capacity: self.producer.capacity() });
         };
+        self.producer.fill(&slot, *id);
         // T2: Tavor's list ends by its size.
         let sized = family == Family::Tavor;
-        let previous = self.producer.ring().slot(slot.index().wrapping_sub(1));
-        let units = 1 + list.write(slot.span(), list_offset(family), self.entries, !sized)?;
+        let units = 1 + list.write(slot.span().after(list_offset(family)), &self.lists, !sized);
         if sized {
             slot.span().store_u32(receive::SIZE_OFFSET, receive::successor(0));
             barrier::stores_before_stores();
-            previous.store_u32(receive::SIZE_OFFSET, receive::successor(units));
+            let previous = self.producer.link_to(&slot);
+            previous.span().store_u32(receive::SIZE_OFFSET, receive::successor(units));
         }
-        self.producer.fill(&slot, id);
-        run.add(family, &self.bell, slot.counter().wrapping_add(1), slot.offset(), units);
+
+        let posted = self.producer.counter_of(&slot).wrapping_add(1);
+        run.add(family, &self.bell, posted, slot.offset(), units);
         Ok(())
     }
 

@@ -1,152 +1,77 @@
 //! The posting half of a send queue.
 //!
-//! Posting is build, then publish. A [`Draft`] is a WQE whose body is in its slot, and whose first
-//! unit is still in registers; until that is published the card cannot take it.
+//! Posting is build, then publish. A [`Draft`] is built, accepted and sealed. It is then [`Ready`]: one
+//! store hands it to the card, which cannot take it before.
 
 use std::sync::Arc;
 
-use gilboa_doorbell::{BlueFlame, Ledger, Pages, Producer, Ring, Span, Vacancy};
-use gilboa_wqe::address::{AddressVector, DATAGRAM_UNITS};
+use gilboa_doorbell::{BlueFlame, Lead, Ledger, Mark, Pages, Producer, Ring, Span, Vacancy};
+use gilboa_wqe::address::DATAGRAM_UNITS;
 use gilboa_wqe::geometry::{Capacity, Extent, headroom};
-use gilboa_wqe::segment::{self, Bind};
-use gilboa_wqe::send::{self, DBD, FENCE, MAX_UNITS, Opcode};
-use gilboa_wqe::{CHUNK, Family, Transport, UNIT, join, pair, signal};
+use gilboa_wqe::send::{self, AS_DOORBELL, MAX_UNITS, Shape};
+use gilboa_wqe::{CHUNK, Family, Transport, UNIT, pair, signal};
 
-use super::{Bell, Refusal};
+use super::{Bell, Draft, Flags, Operation, Refusal};
 
-/// How a request is to be carried out, by the bits of `ibv_send_flags`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Flags(pub u32);
-
-impl Flags {
-    /// Wait for earlier reads and atomics.
-    pub const FENCE: u32 = 1;
-    /// Write a completion.
-    pub const SIGNALLED: u32 = 2;
-    /// Wake a receiver that waits for solicited events.
-    pub const SOLICITED: u32 = 4;
-    /// Fill in IP and TCP or UDP checksums.
-    pub const CHECKSUMS: u32 = 16;
-}
-
-/// Memory at the peer.
+/// A WQE that lacks only the word that hands it over.
 #[derive(Clone, Copy, Debug)]
-pub struct Remote {
-    /// Its first byte.
-    pub address: u64,
-    /// Its region's remote key.
-    pub key: u32,
+#[must_use = "the card does not see it until it is published"]
+pub struct Ready {
+    own: Lead,
+    /// The word goes into the WQE itself on ConnectX (X1), else into this, its predecessor (T6).
+    previous: Lead,
+    word: u64,
+    /// No `bool`, so that an `Option` of this is told by `own`, which costs no further register.
+    self_contained: u8,
 }
 
-/// What a request does. Immediate data is in memory order.
-#[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "the names are those of the InfiniBand specification")]
-pub enum Operation {
-    Send,
-    SendWithImmediate(u32),
-    SendWithInvalidate(u32),
-    Write(Remote),
-    WriteWithImmediate(Remote, u32),
-    Read(Remote),
-    CompareSwap { remote: Remote, compare: u64, swap: u64 },
-    FetchAdd { remote: Remote, add: u64 },
-    Bind(Bind),
-    LocalInvalidate(u32),
-}
-
-impl Operation {
-    /// The card's opcode for it.
-    #[inline(always)]
-    pub fn opcode(&self) -> Opcode {
-        match self {
-            Self::Send => Opcode::Send,
-            Self::SendWithImmediate(_) => Opcode::SendWithImmediate,
-            Self::SendWithInvalidate(_) => Opcode::SendWithInvalidate,
-            Self::Write(_) => Opcode::Write,
-            Self::WriteWithImmediate(..) => Opcode::WriteWithImmediate,
-            Self::Read(_) => Opcode::Read,
-            Self::CompareSwap { .. } => Opcode::CompareSwap,
-            Self::FetchAdd { .. } => Opcode::FetchAdd,
-            Self::Bind(_) => Opcode::Bind,
-            Self::LocalInvalidate(_) => Opcode::LocalInvalidate,
-        }
-    }
-}
-
-/// A WQE that is being built.
-#[derive(Clone, Copy, Debug)]
-pub struct Draft {
-    pub(super) slot: Vacancy<CHUNK>,
-    pub(super) opcode: Opcode,
-    pub(super) units: u32,
-    /// The card needs nothing more from memory to start it, so BlueFlame saves it a fetch (X9).
-    pub(super) self_contained: bool,
-    /// The WQE that it brings within the card's reach has been stamped already.
-    headroom_kept: bool,
-    fence: u32,
-    /// The flags and the immediate word, in memory order.
-    flags: u32,
-    immediate: u32,
-}
-
-impl Draft {
-    /// The index of its slot.
-    #[inline(always)]
-    pub fn index(&self) -> u32 {
-        self.slot.index()
-    }
-
-    /// Gives a datagram its destination.
-    #[inline(always)]
-    pub fn address(&mut self, vector: &AddressVector, qp_number: u32, qkey: u32) {
-        self.slot.span().write(UNIT, vector.route);
-        self.slot.span().write(3 * UNIT, [pair(qp_number, qkey), vector.ethernet]);
-    }
-
+impl Ready {
     /// Asks for a completion after all.
     #[inline(always)]
-    pub fn signal(&mut self, family: Family) {
-        self.flags |= send::completion_flag(family).to_be();
-    }
-
-    /// Names the SRQ that receives an XRC request (X22).
-    #[inline(always)]
-    pub fn set_remote_srq(&mut self, number: u32) {
-        self.flags = self.flags & 0xffu32.to_be() | send::remote_srq(number).to_be();
-    }
-
-    /// Repeats a raw frame's destination in the control segment, for loopback (X27).
-    #[inline(always)]
-    pub fn set_destination_mac(&mut self, [a, b, rest @ ..]: [u8; 6]) {
-        self.flags = self.flags & 0xffffu32.to_be() | u32::from_ne_bytes([a, b, 0, 0]);
-        self.immediate = u32::from_ne_bytes(rest);
+    pub fn signal(&self, family: Family) {
+        let unit = self.own.span();
+        unit.store_u32(8, unit.load_u32(8) | send::completion_flag(family).to_be());
     }
 
     #[inline(always)]
-    fn size(&self) -> u32 {
-        self.units | self.fence
+    fn publish(self, family: Family, extra: u64) {
+        if family == Family::Tavor {
+            // T5
+            self.own.span().store_u64(0, 0);
+        }
+        let holder = if family == Family::ConnectX { self.own } else { self.previous };
+        holder.span().hand_over(0, self.word | extra);
     }
 }
 
-/// Published WQEs for which the doorbell is still to be rung. It describes the first of them.
+/// The WQEs from some place on, for which the doorbell is still to be rung.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "the card does not look at a run until it is rung"]
 pub struct Run {
-    /// Its offset on Tavor, and on Arbel the count of requests before it.
-    place: u32,
-    opcode: Opcode,
-    size: u32,
-    count: u32,
+    start: Mark,
+    /// Tavor: the link to the first of them, or 0.
+    first: u64,
 }
 
 impl Run {
-    /// A run of no WQEs.
-    pub const EMPTY: Self = Self { place: 0, opcode: Opcode::Send, size: 0, count: 0 };
+    /// A run that is never used.
+    pub const NONE: Self = Self { start: Mark::START, first: 0 };
 
-    /// Whether it has none.
+    /// How many requests came before it.
     #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.count == 0
+    pub fn start(&self) -> u32 {
+        self.start.counter()
+    }
+
+    /// Publishes the next of its WQEs.
+    #[inline(always)]
+    pub fn publish(&mut self, family: Family, ready: Ready) {
+        // T5: only Arbel counts every WQE as a doorbell.
+        if family == Family::Tavor && self.first == 0 {
+            self.first = ready.word;
+            return ready.publish(family, AS_DOORBELL);
+        }
+        ready.publish(family, if family == Family::Arbel { AS_DOORBELL } else { 0 });
     }
 }
 
@@ -159,6 +84,8 @@ pub struct SendQueue {
     pub(super) limits: Limits,
     offset: u32,
     headroom: u32,
+    /// ConnectX: for how many more posts a WQE that enters the headroom may have used a second chunk.
+    unstamped: u32,
     bell: Bell,
     blueflame: Option<Arc<BlueFlame>>,
     family: Family,
@@ -171,8 +98,6 @@ pub(super) struct Limits {
     requests: u32,
     pub(super) entries: u32,
     pub(super) inline: u32,
-    /// 0 without BlueFlame.
-    blueflame_units: u32,
 }
 
 impl SendQueue {
@@ -191,7 +116,7 @@ impl SendQueue {
             let solicit = (choice >> 1) * send::SOLICIT;
             (send::standing_flags(family, transport) | signal | solicit).to_be()
         });
-        let blueflame_units = blueflame.as_ref().map_or(0, |register| register.capacity() / UNIT);
+
         Self {
             producer: Producer::new(
                 Ring::new(pages, extent.offset, extent.slots, extent.stride),
@@ -203,10 +128,10 @@ impl SendQueue {
                 requests: capacity.sends,
                 entries: capacity.send_entries,
                 inline: capacity.inline,
-                blueflame_units: blueflame_units as u32,
             },
             offset: extent.offset,
             headroom: headroom(family, extent.stride),
+            unstamped: 0,
             bell,
             blueflame,
             family,
@@ -270,10 +195,31 @@ impl SendQueue {
         self.producer.filled(age)
     }
 
-    /// Starts a WQE in the next free slot. It gets that slot by [`Self::accept`].
+    /// The next slot, if it is free.
     ///
     /// # Safety
-    /// The draft is used only while this queue lives.
+    /// The slot, and what comes of it, is used only with this queue and while it lives.
+    #[inline(always)]
+    pub unsafe fn vacancy(&mut self) -> Option<Vacancy<CHUNK>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.producer.vacancy() }
+    }
+
+    /// Why there is no [vacancy](Self::vacancy).
+    #[inline(always)]
+    pub fn why_full(&self) -> Refusal {
+        let capacity = self.limits.requests;
+        if self.producer.capacity() == capacity {
+            Refusal::Full { capacity }
+        } else {
+            Refusal::NotReady
+        }
+    }
+
+    /// Checks a request, and [starts](Self::start) it in the next slot.
+    ///
+    /// # Safety
+    /// As for [`Self::vacancy`].
     #[inline(always)]
     pub unsafe fn begin(
         &mut self,
@@ -281,215 +227,206 @@ impl SendQueue {
         operation: Operation,
         Flags(flags): Flags,
     ) -> Result<Draft, Refusal> {
-        debug_assert_eq!(family, self.family);
-
         let opcode = operation.opcode();
         if !opcode.suits(family, transport) {
             std::hint::cold_path();
             return Err(Refusal::Unsuitable { opcode });
         }
         // SAFETY: the caller's promise.
-        let Some(slot) = (unsafe { self.producer.vacancy() }) else {
-            std::hint::cold_path();
-            let capacity = self.limits.requests;
-            let open = self.producer.capacity() == capacity;
-            return Err(if open { Refusal::Full { capacity } } else { Refusal::NotReady });
-        };
-        let mut draft = Draft {
-            slot,
-            opcode,
-            units: if transport == Transport::Ud { 1 + DATAGRAM_UNITS } else { 1 },
-            self_contained: false,
-            headroom_kept: false,
-            fence: (flags & Flags::FENCE) * FENCE,
-            flags: self.flags[(flags >> 1 & 3) as usize],
-            immediate: 0,
-        };
-        let offloads = matches!(transport, Transport::Ud | Transport::Raw);
-        if offloads && family == Family::ConnectX && flags & Flags::CHECKSUMS != 0 {
-            std::hint::cold_path();
-            if !self.checksums {
-                return Err(Refusal::NoChecksums);
-            }
-            draft.flags |= send::CHECKSUMS.to_be();
+        let Some(slot) = (unsafe { self.vacancy() }) else { return Err(self.why_full()) };
+        let offloads =
+            family == Family::ConnectX && matches!(transport, Transport::Ud | Transport::Raw);
+        let checksums = offloads && flags & Flags::CHECKSUMS != 0;
+        if checksums && !self.checksums {
+            return Err(Refusal::NoChecksums);
         }
-        Self::describe(&mut draft, operation);
+        let mut draft = self.start(slot, transport, operation, Flags(flags));
+        draft.flags |= u32::from(checksums) * send::CHECKSUMS.to_be();
         Ok(draft)
     }
 
-    /// Writes the segments that come before the data. All lie in the first chunk.
+    /// Starts a WQE for an operation that [suits](gilboa_wqe::send::Opcode::suits) the queue. It gets
+    /// its slot by [`Self::accept`].
     #[inline(always)]
-    fn describe(draft: &mut Draft, operation: Operation) {
-        let slot = draft.slot;
-        let wqe = slot.span();
-        let remote = |remote: Remote| segment::remote(remote.address, remote.key);
-        let mut append = |segment| {
-            wqe.write(draft.units as usize * UNIT, segment);
-            draft.units += 1;
+    pub fn start(
+        &self,
+        slot: Vacancy<CHUNK>,
+        transport: Transport,
+        operation: Operation,
+        Flags(flags): Flags,
+    ) -> Draft {
+        let mut draft = Draft {
+            slot,
+            opcode: operation.opcode(),
+            units: if transport == Transport::Ud { 1 + DATAGRAM_UNITS } else { 1 },
+            self_contained: false,
+            fence: flags & Flags::FENCE != 0,
+            is_datagram: transport == Transport::Ud,
+            flags: self.flags[(flags >> 1 & 3) as usize],
+            immediate: 0,
         };
-        match operation {
-            Operation::Send => {}
-            Operation::SendWithImmediate(immediate) => draft.immediate = immediate,
-            Operation::SendWithInvalidate(key) => draft.immediate = key.to_be(),
-            Operation::Write(target) | Operation::Read(target) => append(remote(target)),
-            Operation::WriteWithImmediate(target, immediate) => {
-                append(remote(target));
-                draft.immediate = immediate;
-            }
-            Operation::CompareSwap { remote: target, compare, swap } => {
-                append(remote(target));
-                append(segment::atomic(swap, compare));
-            }
-            Operation::FetchAdd { remote: target, add } => {
-                append(remote(target));
-                append(segment::atomic(add, 0));
-            }
-            // X28
-            Operation::Bind(bind) => {
-                for segment in bind.segments() {
-                    append(segment);
-                }
-                draft.flags |= send::STRONG_ORDER.to_be();
-            }
-            Operation::LocalInvalidate(key) => {
-                for segment in segment::invalidate(key) {
-                    append(segment);
-                }
-                draft.flags |= send::STRONG_ORDER.to_be();
-            }
-        }
+        draft.describe(operation);
+        draft
     }
 
-    /// Gives the latest draft its slot, and its completion the `id`. It must then be published, in
-    /// turn, or abandoned.
+    /// Gives the latest draft its slot, and its completion the `id`. Before the next is begun, it must
+    /// be [posted](Self::post), [sealed](Self::seal) or [abandoned](Self::abandon).
     #[inline(always)]
     pub fn accept(&mut self, draft: &Draft, id: u64) {
         self.producer.fill(&draft.slot, id);
     }
 
-    /// Must be called for a draft that waits while more than one other is built after it. Those may
-    /// reach the slot that it has to stamp, so it does that now.
+    /// How many requests it has accepted in all.
     #[inline(always)]
-    pub fn hold_back(&self, family: Family, draft: &mut Draft) {
-        self.keep_headroom(family, draft);
-        draft.headroom_kept = true;
+    pub fn accepted(&self) -> u32 {
+        self.producer.mark().counter()
     }
 
-    /// Takes back the latest drafts, none of which is published. Their chunks must look unwritten
-    /// again (X4).
-    pub fn abandon(&mut self, drafts: &[Draft]) {
-        drafts.iter().take(1).for_each(|first| self.producer.rewind(&first.slot));
-        for draft in drafts.iter().filter(|_| self.family == Family::ConnectX) {
-            stamp(draft.slot.span(), usize::MAX);
-        }
-    }
-
-    /// Publishes a draft and rings for it alone, through BlueFlame if that helps.
+    /// Publishes the latest draft and rings for it alone, through BlueFlame if that helps.
     #[inline(always)]
     pub fn post(&mut self, family: Family, draft: Draft) {
-        if family == Family::ConnectX
-            && draft.self_contained
-            && draft.units <= self.limits.blueflame_units
-        {
-            let identity = send::blueflame_identity(draft.slot.counter(), self.bell.number);
-            self.publish(family, &draft, 0, identity);
-            if let Some(register) = &self.blueflame {
-                register.send(draft.slot.span(), draft.units as usize * UNIT);
+        let ready = self.prepare(family, &draft);
+        self.send_alone(
+            family,
+            ready,
+            (draft.shape(), draft.units),
+            draft.slot.span(),
+            self.producer.counter_of(&draft.slot),
+        );
+        self.keep_headroom(family, &draft);
+    }
+
+    /// Starts a run, to which all drafts belong until it is [rung](Self::ring) or abandoned.
+    #[inline(always)]
+    pub fn run(&self) -> Run {
+        Run { start: self.producer.mark(), first: 0 }
+    }
+
+    /// Completes the latest draft, for its run to [publish](Run::publish) in turn.
+    #[inline(always)]
+    pub fn seal(&mut self, family: Family, draft: Draft) -> Ready {
+        let ready = self.prepare(family, &draft);
+        self.keep_headroom(family, &draft);
+        ready
+    }
+
+    /// Like [`Self::post`], for the latest draft once it is sealed, if it is all of its run.
+    #[inline(always)]
+    pub fn post_sealed(&self, family: Family, ready: Ready) {
+        let counter = self.accepted().wrapping_sub(1);
+        let wqe = self.producer.ring().wrapped(counter);
+        let shape = Shape::within(ready.word);
+        self.send_alone(family, ready, (shape, shape.units()), wqe, counter);
+    }
+
+    /// Rings the doorbell for a run whose WQEs are all published, unless it has none.
+    #[inline(always)]
+    pub fn ring(&self, family: Family, run: Run) {
+        let (mut before, end) = (run.start(), self.accepted());
+        while before != end {
+            let mut count = end.wrapping_sub(before);
+            let mut first = run.first;
+            if family == Family::Arbel {
+                // A3
+                count = count.min(signal::MAX_PER_SEND_DOORBELL);
+                first = self.producer.ring().wrapped(before.wrapping_sub(1)).load_u64(0);
             }
-        } else {
-            let run = self.run_of(family, &draft);
-            self.publish(family, &draft, DBD, 0);
-            self.ring(family, run);
+            self.ring_for(family, first, Shape::within(first), before, count);
+            before = before.wrapping_add(count);
         }
-        self.keep_headroom(family, &draft);
     }
 
-    /// Publishes a draft as the next of a run.
-    #[inline(always)]
-    pub fn extend(&mut self, family: Family, run: &mut Run, draft: Draft) {
-        if family == Family::Arbel && run.count == signal::MAX_PER_SEND_DOORBELL {
-            // A3
-            std::hint::cold_path();
-            self.ring(family, std::mem::replace(run, Run::EMPTY));
+    /// Takes back a run of which nothing is published. Its chunks must look unwritten again (X4).
+    pub fn abandon(&mut self, run: Run) {
+        if self.family == Family::ConnectX {
+            let (ring, count) = (self.producer.ring(), self.accepted().wrapping_sub(run.start()));
+            (0..count)
+                .for_each(|step| stamp(ring.wrapped(run.start().wrapping_add(step)), usize::MAX));
+            self.unstamped = ring.slots();
         }
-        // T5: only Arbel counts every WQE as a doorbell.
-        let mut doorbell_bit = if family == Family::Arbel { DBD } else { 0 };
-        if family == Family::ConnectX || run.is_empty() {
-            (*run, doorbell_bit) = (self.run_of(family, &draft), DBD);
-        } else {
-            run.count += 1;
-        }
-        self.publish(family, &draft, doorbell_bit, 0);
-        self.keep_headroom(family, &draft);
+        self.producer.rewind(run.start);
     }
 
-    /// Rings the doorbell for a run, unless it is empty.
     #[inline(always)]
-    pub fn ring(&mut self, family: Family, Run { place, opcode, size, count }: Run) {
-        if count == 0 {
-            return;
-        }
+    fn prepare(&mut self, family: Family, draft: &Draft) -> Ready {
+        draft.write_flags();
+        let own = draft.slot.lead();
+        let (previous, word) = match family {
+            Family::ConnectX => (own, send::ownership(self.producer.parity(), draft.shape())),
+            _ => {
+                let link = send::link(self.offset + draft.slot.offset(), draft.shape());
+                (self.producer.link_to(&draft.slot), link)
+            }
+        };
+        Ready { own, previous, word, self_contained: draft.self_contained.into() }
+    }
 
-        let Bell { number, record, uar } = &self.bell;
+    #[inline(always)]
+    fn send_alone(
+        &self,
+        family: Family,
+        ready: Ready,
+        (shape, units): (Shape, u32),
+        wqe: Span<'_>,
+        counter: u32,
+    ) {
+        let bytes = units * UNIT as u32;
+        if family != Family::ConnectX {
+            ready.publish(family, AS_DOORBELL);
+        } else if ready.self_contained != 0
+            && let Some(register) = &self.blueflame
+            && let Some(flame) = register.fit(wqe, bytes)
+        {
+            ready.publish(family, send::blueflame_identity(counter, self.bell.named));
+            return flame.send();
+        } else {
+            ready.publish(family, 0);
+        }
+        self.ring_for(family, ready.word, shape, counter, 1);
+    }
+
+    /// Rings for `count` WQEs after the first `before`. `link` and `shape` are the first one's.
+    #[inline(always)]
+    fn ring_for(&self, family: Family, link: u64, shape: Shape, before: u32, count: u32) {
+        let Bell { named, record, uar, .. } = &self.bell;
         let doorbell = match family {
             Family::ConnectX => {
-                let doorbell = signal::connectx_send(*number);
+                let doorbell = signal::connectx_send(*named);
                 return uar.ring_32::<{ signal::CONNECTX_SEND_REGISTER }>(doorbell);
             }
-            Family::Tavor => signal::tavor_send(place, opcode, size, *number),
+            Family::Tavor => signal::tavor_send(link, shape, *named),
             // A2
             Family::Arbel => {
-                record.announce(signal::queue_record(place.wrapping_add(count)));
-                signal::arbel_send(place, count, opcode, size, *number)
+                record.announce(signal::queue_record(before.wrapping_add(count)));
+                signal::arbel_send(before, count, shape, *named)
             }
         };
         uar.ring_64::<{ signal::SEND_REGISTER }>(doorbell);
     }
 
+    /// Stamps the WQE that this one brings within the card's reach (X3). Only the chunks that it used
+    /// last time need that (X4), so after a lap of short WQEs its memory is not even touched.
     #[inline(always)]
-    fn run_of(&self, family: Family, first: &Draft) -> Run {
-        let place = if family == Family::Tavor {
-            self.offset + first.slot.offset()
-        } else {
-            first.slot.counter()
-        };
-        Run { place, opcode: first.opcode, size: first.size(), count: 1 }
-    }
-
-    /// Completes a WQE's first unit, and hands the WQE over in one store: its owner word on ConnectX
-    /// (X1), its predecessor's link on the others (T6).
-    #[inline(always)]
-    fn publish(&self, family: Family, draft: &Draft, doorbell_bit: u32, identity: u64) {
-        let (Draft { slot, opcode, .. }, ring) = (*draft, self.producer.ring());
-        let wqe = slot.span();
-        if family == Family::ConnectX {
-            let ownership = send::ownership(slot.lap() & ring.slots() != 0, opcode, draft.size());
-            wqe.write(8, [join(draft.flags, draft.immediate)]);
-            return wqe.hand_over(0, ownership | identity);
+    fn keep_headroom(&mut self, family: Family, draft: &Draft) {
+        if family != Family::ConnectX {
+            return;
         }
-        let link = send::link(self.offset + slot.offset(), opcode, draft.size() | doorbell_bit);
-        let previous = ring.slot(slot.index().wrapping_sub(1));
-        wqe.write(8, [join(draft.flags, draft.immediate)]);
-        if family == Family::Tavor {
-            // T5
-            wqe.store_u64(0, 0);
-        }
-        previous.hand_over(0, link);
-    }
-
-    /// Stamps the WQE that this one brings within the card's reach (X3). A WQE of one chunk has
-    /// nothing to stamp, and a longer one only the chunks that it used last time (X4).
-    #[inline(always)]
-    fn keep_headroom(&self, family: Family, draft: &Draft) {
-        if family == Family::ConnectX && !draft.headroom_kept {
-            let ring = self.producer.ring();
-            if ring.stride() as usize >= 2 * CHUNK {
-                let wqe = ring.wrapped(draft.slot.index() + self.headroom);
-                wqe.store_u32(CHUNK, send::STAMP);
-                if wqe.length() > 2 * CHUNK {
-                    stamp(wqe, (u32::from(wqe.load_u8(7)) & MAX_UNITS) as usize * UNIT);
-                }
+        let ring = self.producer.ring();
+        match (draft.is_datagram, draft.units as usize * UNIT > CHUNK) {
+            (true, _) => {}
+            (_, true) => self.unstamped = ring.slots(),
+            _ if self.unstamped != 0 => {
+                std::hint::cold_path();
+                self.unstamped -= 1;
             }
+            _ => return,
+        }
+        let wqe = ring.wrapped(draft.slot.index() + self.headroom);
+        if wqe.length() == 2 * CHUNK {
+            wqe.store_u32(CHUNK, send::STAMP);
+        } else {
+            std::hint::cold_path();
+            stamp(wqe, (u32::from(wqe.load_u8(7)) & MAX_UNITS) as usize * UNIT);
         }
     }
 }

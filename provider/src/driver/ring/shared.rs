@@ -6,11 +6,11 @@
 use std::collections::TryReserveError;
 use std::sync::Arc;
 
-use gilboa_doorbell::{Ledger, Pages, Release, Returns, Ring, Span, Supply, barrier};
+use gilboa_doorbell::{Ledger, Pages, Release, Returns, Ring, SharedProducer, Span, barrier};
 use gilboa_wqe::geometry::Extent;
 use gilboa_wqe::{Family, UNIT, receive};
 
-use super::receive::clear_list;
+use super::scatter::{Lists, clear_list};
 use super::{Bell, ReceiveRun, Receives, Refusal, Scatter};
 
 /// What a CQ needs in order to complete an SRQ's receives.
@@ -24,13 +24,9 @@ pub struct SharedHalf {
 /// The posting half of a shared receive queue.
 #[derive(Debug)]
 pub struct SharedQueue {
-    ring: Ring<{ 2 * UNIT }>,
-    spare: u32,
-    latest: u32,
-    posted: u32,
-    entries: u32,
-    supply: Supply,
-    ledger: Ledger,
+    producer: SharedProducer<{ 2 * UNIT }>,
+
+    lists: Lists,
     bell: Bell,
     family: Family,
 }
@@ -54,13 +50,9 @@ impl SharedQueue {
         bell: Bell,
     ) -> Result<Self, TryReserveError> {
         Ok(Self {
-            ring: Ring::new(pages, 0, slots, stride),
-            spare: 0,
-            latest: slots - 1,
-            posted: 0,
-            entries,
-            supply: Supply::new(slots)?,
-            ledger: Ledger::new(slots, release)?,
+            producer: SharedProducer::new(Ring::new(pages, 0, slots, stride), release)?,
+
+            lists: Lists::new(entries),
             bell,
             family,
         })
@@ -68,18 +60,19 @@ impl SharedQueue {
 
     /// The part that CQs use.
     pub fn half(&self) -> SharedHalf {
-        let returns = self.supply.returns().clone();
-        SharedHalf { ledger: self.ledger.clone(), returns, stride: self.ring.stride() }
+        let (ledger, returns) = self.producer.other_half();
+        SharedHalf { ledger, returns, stride: self.producer.ring().stride() }
     }
 
     /// The slot that the next receive goes to.
     pub fn next_slot(&self) -> u32 {
-        self.spare
+        self.producer.spare()
     }
 
     /// One slot's bytes.
     pub fn slot(&self, slot: u32) -> Option<Span<'_>> {
-        (slot < self.ring.slots()).then(|| self.ring.slot(slot))
+        let ring = self.producer.ring();
+        (slot < ring.slots()).then(|| ring.slot(slot))
     }
 }
 
@@ -90,8 +83,8 @@ impl Receives for SharedQueue {
     }
 
     #[inline(always)]
-    fn takes_entries(&self) -> bool {
-        self.entries != 0
+    fn lists(&self) -> &Lists {
+        &self.lists
     }
 
     #[inline(always)]
@@ -99,28 +92,24 @@ impl Receives for SharedQueue {
         &mut self,
         family: Family,
         run: &mut ReceiveRun,
-        id: u64,
+        id: &u64,
         list: impl Scatter,
     ) -> Result<(), Refusal> {
         debug_assert_eq!(family, self.family);
-        let (slot, stride) = (self.spare, self.ring.stride());
-        let wqe = self.ring.slot(slot);
-        list.write(wqe, UNIT, self.entries, true)?;
-        let Some(next) = self.supply.take() else {
-            std::hint::cold_path();
-            return Err(Refusal::Full { capacity: self.ring.slots() - 1 });
+        list.check(&mut self.lists)?;
+        let Some(mut claim) = self.producer.claim(id) else {
+            return Err(Refusal::Full { capacity: self.producer.ring().slots() - 1 });
         };
-        wqe.store_u64(0, receive::shared_link(family, next, stride));
-        self.ledger.enter(slot, id);
-        self.spare = next;
+        let (wqe, stride) = (claim.span(), claim.span().length() as u32);
+        let posted = claim.posted;
+        wqe.store_u64(0, receive::shared_link(family, claim.successor, stride));
+        list.write(wqe.after(UNIT), &self.lists, true);
         if family == Family::Tavor {
             barrier::stores_before_stores();
-            self.ring.slot(self.latest).store_u32(receive::SIZE_OFFSET, receive::successor(0));
-            self.latest = slot;
-        } else {
-            self.posted = self.posted.wrapping_add(1);
+            claim.link().store_u32(receive::SIZE_OFFSET, receive::successor(0));
         }
-        run.add(family, &self.bell, self.posted, slot.wrapping_mul(stride), 0);
+        let offset = claim.slot.wrapping_mul(stride);
+        run.add(family, &self.bell, posted, offset, 0);
         Ok(())
     }
 

@@ -6,27 +6,26 @@ use gilboa_doorbell::{Cursor, Ring, Span, barrier};
 use gilboa_wqe::Family;
 use gilboa_wqe::cqe::{self, Cqe, OWNER, OWNER_OFFSET};
 
-use super::completion::lap_parity;
-use super::{CompletionRing, InRing, Key};
+use super::{CompletionRing, Key};
 
 impl CompletionRing {
     fn entry(&self, ahead: u32) -> Span<'_> {
-        self.head.cursor.at(self.head.consumed.wrapping_add(ahead) & (self.slots() - 1))
+        self.cursor.at(self.cursor.passed().wrapping_add(ahead))
     }
 
-    /// The owner bit of the entry `index` of a ring of `slots`, once the card has written it.
-    fn valid_bit(&self, index: u32, slots: u32) -> u8 {
-        if self.family == Family::ConnectX { lap_parity(index, slots) } else { 0 }
+    /// The owner bit of a ring's entry `index`, once the card has written it (X15).
+    fn valid_bit(&self, ring: &Cursor<{ cqe::BYTES }>, index: u32) -> u8 {
+        if self.family == Family::ConnectX { ring.parity_at(index) } else { 0 }
     }
 
     /// A copy of the entry `ahead` of the next one, if the card has written it.
     pub fn peek(&self, ahead: u32) -> Option<Cqe> {
-        let valid = self.valid_bit(self.head.consumed.wrapping_add(ahead), self.slots());
+        let valid = self.valid_bit(&self.cursor, self.cursor.passed().wrapping_add(ahead));
         if ahead >= self.slots() || self.entry(ahead).load_u8(OWNER_OFFSET) & OWNER != valid {
             return None;
         }
         barrier::loads_before_loads();
-        Some(Cqe { family: self.family, source: InRing(self.entry(ahead)) }.copied())
+        Some(Cqe { family: self.family, source: self.entry(ahead).read(0) })
     }
 
     /// How many entries are waiting.
@@ -36,9 +35,8 @@ impl CompletionRing {
 
     /// Writes `cqe` as the entry `index` of a ring, with the owner bit that belongs there (X16).
     fn put(&self, ring: &Cursor<{ cqe::BYTES }>, index: u32, Cqe { mut source, .. }: Cqe) {
-        let slots = ring.ring().slots();
-        source[OWNER_OFFSET] = source[OWNER_OFFSET] & !OWNER | self.valid_bit(index, slots);
-        ring.at(index & (slots - 1)).copy_in(0, &source);
+        source[OWNER_OFFSET] = source[OWNER_OFFSET] & !OWNER | self.valid_bit(ring, index);
+        ring.at(index).copy_in(0, &source);
     }
 
     /// Removes a queue's entries. The kernel has reset or destroyed it, so none can follow (C11).
@@ -52,7 +50,7 @@ impl CompletionRing {
                     .inspect(|completer| completer.discard(&cqe));
                 removed += 1;
             } else if removed > 0 {
-                self.put(&self.head.cursor, self.head.consumed.wrapping_add(ahead + removed), cqe);
+                self.put(&self.cursor, self.cursor.passed().wrapping_add(ahead + removed), cqe);
             }
         }
         if removed > 0 {
@@ -80,11 +78,11 @@ impl CompletionRing {
         let (old_slots, pending) = (self.slots(), self.pending());
         let first = match self.family {
             // X19: the marker that ends the old ring has used up one index.
-            Family::ConnectX => self.head.consumed.wrapping_add(1),
-            Family::Arbel => self.head.consumed,
+            Family::ConnectX => self.cursor.passed().wrapping_add(1),
+            Family::Arbel => self.cursor.passed(),
             // T12: the card counts modulo the old size, so its index may have wrapped before ours.
             Family::Tavor => {
-                let slot = self.head.consumed & (old_slots - 1);
+                let slot = self.cursor.passed() & (old_slots - 1);
                 if slot + pending >= old_slots { slot.wrapping_sub(old_slots) } else { slot }
             }
         };

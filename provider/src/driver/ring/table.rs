@@ -2,6 +2,7 @@
 
 use std::collections::TryReserveError;
 use std::mem;
+use std::ptr::NonNull;
 
 use gilboa_doorbell::Ledger;
 
@@ -14,22 +15,25 @@ const VACANT: u32 = u32::MAX;
 #[derive(Debug)]
 pub(super) struct Table {
     /// There are `2^(32 - shift)`.
-    entries: Box<[Completer]>,
+    entries: Vec<Completer>,
     shift: u32,
     used: usize,
     /// What vacant entries have for a ledger.
     nothing: Ledger,
+    /// The entry that was found last. Trying it first takes the hash off the way to the next store.
+    recent: NonNull<Completer>,
 }
+
+// SAFETY: `recent` points into `entries`.
+unsafe impl Send for Table {}
+// SAFETY: it is followed only through `&mut self`.
+unsafe impl Sync for Table {}
 
 impl Table {
     pub(super) fn new() -> Self {
         let nothing = Ledger::empty();
-        Self {
-            entries: Box::new([vacant(&nothing), vacant(&nothing)]),
-            shift: 31,
-            used: 0,
-            nothing,
-        }
+        let mut entries = vec![vacant(&nothing), vacant(&nothing)];
+        Self { recent: place_of(&mut entries, 0), entries, shift: 31, used: 0, nothing }
     }
 
     /// Where `number` is, or else the vacant entry where it would go.
@@ -58,9 +62,15 @@ impl Table {
 
     #[inline(always)]
     pub(super) fn get(&mut self, number: u32) -> Option<&mut Completer> {
-        let index = self.position(number).ok()?;
-        // SAFETY: `position` has just read that entry.
-        Some(unsafe { self.entries.get_unchecked_mut(index) })
+        // SAFETY: `recent` is one of the entries, as is whatever `position` has just read.
+        unsafe {
+            if self.recent.as_ref().number != number {
+                std::hint::cold_path();
+                let index = self.position(number).ok()?;
+                self.recent = place_of(&mut self.entries, index);
+            }
+            Some(self.recent.as_mut())
+        }
     }
 
     pub(super) fn insert(&mut self, completer: Completer) -> Result<(), TryReserveError> {
@@ -68,7 +78,8 @@ impl Table {
             let mut larger = Vec::new();
             larger.try_reserve_exact(self.entries.len() * 2)?;
             larger.resize_with(self.entries.len() * 2, || vacant(&self.nothing));
-            let old = mem::replace(&mut self.entries, larger.into());
+            let old = mem::replace(&mut self.entries, larger);
+            self.recent = place_of(&mut self.entries, 0);
             (self.shift, self.used) = (self.shift - 1, 0);
             old.into_iter()
                 .filter(|entry| entry.number != VACANT)
@@ -105,4 +116,10 @@ impl Table {
 
 fn vacant(nothing: &Ledger) -> Completer {
     Completer::plain(Key { is_send: false, number: VACANT }, 1, nothing.clone())
+}
+
+#[inline(always)]
+fn place_of(entries: &mut Vec<Completer>, index: usize) -> NonNull<Completer> {
+    // SAFETY: a vector's buffer is not null. This pointer, unlike a slice's, stays valid beside later borrows.
+    unsafe { NonNull::new_unchecked(entries.as_mut_ptr().wrapping_add(index)) }
 }

@@ -139,7 +139,7 @@ fn an_srq_takes_slots_back_from_two_cqs_in_any_order() {
             match random.u8(..3) {
                 0 => {
                     let has_room = posted.len() + taken.len() < 7;
-                    assert_eq!(srq.post(family, next_id, &[ENTRY][..]).is_ok(), has_room, "C9");
+                    assert_eq!(srq.post(family, &next_id, &[ENTRY][..]).is_ok(), has_room, "C9");
                     posted.extend(has_room.then_some(next_id));
                     next_id += 1;
                 }
@@ -184,7 +184,7 @@ fn queues_are_found_among_many_that_come_and_go() {
             assert_eq!(polled, Polled::Stray);
             card.cq.skip(card.family);
             let ledger = Ledger::new(1, None).unwrap();
-            ledger.enter(0, number.into());
+            ledger.book().wrapped(0).set(number.into());
             card.cq
                 .attach(Completer::new(
                     card.family,
@@ -218,7 +218,7 @@ fn arbitrary_entries_never_panic_loop_or_give_an_owned_id_twice() {
             let _ = (
                 pair.post_send(id),
                 pair.post_receive(id + 1),
-                srq.post(family, id + 2, &[ENTRY][..]),
+                srq.post(family, &(id + 2), &[ENTRY][..]),
             );
             let mut entry = card.entry(
                 random.u32(..4),
@@ -248,5 +248,53 @@ fn arbitrary_entries_never_panic_loop_or_give_an_owned_id_twice() {
             card.cq.publish(family);
         }
         assert!(delivered > 2000, "{family:?} delivered only {delivered}");
+    }
+}
+
+/// Notes each id, and whether it came as a repeat.
+struct Notes(Vec<(u64, bool)>);
+
+impl Sink for Notes {
+    type Note = (u64, bool);
+    const IDS: Ids = Ids::Plain;
+
+    fn read(&mut self, completed: Completed<'_>) -> Self::Note {
+        (completed.id, false)
+    }
+
+    fn read_again(&mut self, completed: Completed<'_>) -> Self::Note {
+        (completed.id, true)
+    }
+
+    fn repeats(&self) -> bool {
+        true
+    }
+
+    fn deliver(&mut self, note: Self::Note) -> bool {
+        self.0.push(note);
+        true
+    }
+}
+
+#[test]
+fn a_streak_crosses_the_end_of_the_ring_and_stops_at_a_stale_entry_or_another_sender() {
+    for family in FAMILIES {
+        let mut card = Card::new(family, 8);
+        let (mut pair, mut counter) = (card.rc(1, 8), 0);
+        for count in (0..60).map(|round| 1 + round % 7) {
+            let ids = u64::from(counter)..u64::from(counter + count);
+            for (place, id) in ids.clone().enumerate() {
+                pair.post_receive(id).unwrap();
+                let offset = pair.layout.receive.offset + counter % 8 * pair.layout.receive.stride;
+                let mut entry = card.entry(1, false, offset);
+                entry[11] = u8::from(place >= 4);
+                card.write(entry);
+                counter += 1;
+            }
+            let mut notes = Notes(Vec::new());
+            assert!(card.cq.drain(family, &mut notes));
+            let wanted: Vec<_> = ids.zip((0..).map(|place| place != 0 && place != 4)).collect();
+            assert_eq!(notes.0, wanted, "{family:?}");
+        }
     }
 }

@@ -62,7 +62,7 @@ impl Card {
         let uar = Uar::map(registers.as_fd()).unwrap();
         let blueflame = BlueFlamePage::map(registers.as_fd(), 512, 8).unwrap();
         let (cq_record, entries) = (record(), Self::empty_ring(family, slots, 0));
-        let bell = Bell { number: 0x77, record: cq_record.clone(), uar: uar.clone() };
+        let bell = Bell::new(0x77, cq_record.clone(), uar.clone());
         let cq = CompletionRing::new(family, entries.clone(), bell);
         Self { family, registers, uar, blueflame, cq, cq_record, entries, produced: 0 }
     }
@@ -86,7 +86,7 @@ impl Card {
     }
 
     fn bell(&self, number: u32, record: &Record) -> Bell {
-        Bell { number, record: record.clone(), uar: self.uar.clone() }
+        Bell::new(number, record.clone(), self.uar.clone())
     }
 
     fn pair(&mut self, number: u32, transport: Transport, wanted: Capacity) -> Pair {
@@ -214,7 +214,7 @@ impl Pair {
     }
 
     fn post_receive(&mut self, id: u64) -> Result<(), Refusal> {
-        self.receive.post(self.receive.family(), id, &[ENTRY][..])
+        self.receive.post(self.receive.family(), &id, &[ENTRY][..])
     }
 
     fn send_slot(&self, slot: u32) -> Span<'_> {

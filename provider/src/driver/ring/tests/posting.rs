@@ -111,28 +111,26 @@ fn the_headroom_stays_stamped_whatever_was_posted_before() {
         let mut pair =
             card.pair(1, Transport::Rc, Capacity { sends: 40, inline, ..Default::default() });
         let (slots, stride, mut posted) = (pair.layout.send.slots, pair.layout.send.stride, 0);
-        for _ in 0..200 {
-            let mut drafts = Vec::new();
+        for round in 0..200 {
+            let (mut run, mut sealed) = (pair.send.run(), Vec::new());
+            // Some stretches have only WQEs of one chunk, after which no stamping is needed.
+            let longest = if round % 50 < 30 { inline as usize } else { 40 };
             for _ in 0..random.u32(1..=40) {
                 let mut draft = pair.accepted(Operation::Send, 0);
-
-                pair.send.hold_back(family, &mut draft);
-                let bytes = vec![0x5a; random.usize(1..=inline as usize)];
+                let bytes = vec![0x5a; random.usize(1..=longest)];
                 pair.send.inline(family, &mut draft, &bytes).unwrap();
-
-                drafts.push((draft, bytes));
+                sealed.push((pair.send.seal(family, draft), draft, bytes));
             }
             if random.u8(..4) == 0 {
-                pair.send.abandon(&drafts.iter().map(|(draft, _)| *draft).collect::<Vec<_>>());
+                pair.send.abandon(run);
             } else {
-                let mut run = Run::EMPTY;
-                drafts.iter().for_each(|(draft, _)| pair.send.extend(family, &mut run, *draft));
+                sealed.iter().for_each(|(ready, ..)| run.publish(family, *ready));
                 pair.send.ring(family, run);
-                for (draft, bytes) in &drafts {
+                for (_, draft, bytes) in &sealed {
                     let wqe = pair.send_slot(draft.index());
                     assert_eq!(&inline_payload(family, wqe, 16, draft.units as usize), bytes);
                 }
-                posted += drafts.len() as u32;
+                posted += sealed.len() as u32;
                 card.complete(&pair, true, posted - 1);
                 card.poll();
             }
@@ -163,10 +161,10 @@ fn empty_entries_are_left_out_and_two_gibibytes_count_as_zero() {
 
         let too_long = [Sge { length: 1 << 31 | 1, ..ENTRY }];
         assert_eq!(
-            pair.receive.post(family, 0, &too_long[..]),
+            pair.receive.post(family, &0, &too_long[..]),
             Err(Refusal::EntryTooLong { length: 1 << 31 | 1 })
         );
-        pair.receive.post(family, 0, &list[..]).unwrap();
+        pair.receive.post(family, &0, &list[..]).unwrap();
         let wqe = words(pair.receive.posted(0).unwrap().1, 16);
         let list = &wqe[if family == Family::ConnectX { 0 } else { 4 }..];
         assert_eq!(list[..8], expected);
@@ -180,7 +178,7 @@ fn long_lists_are_rung_in_parts() {
     let (mut pair, mut run) = (card.rc(5, 600), ReceiveRun::default());
     for (count, doorbell) in [(256, [2, 0x500]), (256, [256 * 64 + 2, 0x500])] {
         (0..count)
-            .for_each(|_| pair.receive.push(Family::Tavor, &mut run, 0, &[ENTRY][..]).unwrap());
+            .for_each(|_| pair.receive.push(Family::Tavor, &mut run, &0, &[ENTRY][..]).unwrap());
         assert_eq!(card.register(0x18, 2), doorbell, "T3");
     }
     pair.receive.ring(Family::Tavor, run);
@@ -188,14 +186,14 @@ fn long_lists_are_rung_in_parts() {
 
     let mut card = Card::new(Family::Arbel, 16);
     let mut pair = card.rc(5, 512);
-    let mut run = Run::EMPTY;
+    let mut run = pair.send.run();
     for _ in 0..300 {
         let draft = pair.accepted(Operation::Send, 0);
-        pair.send.extend(Family::Arbel, &mut run, draft);
+        run.publish(Family::Arbel, pair.send.seal(Family::Arbel, draft));
     }
-    assert_eq!(card.register(0x10, 2), [255 << 24 | 0x0a, 0x501], "A3");
+
     pair.send.ring(Family::Arbel, run);
-    assert_eq!(card.register(0x10, 2), [45 << 24 | 255 << 8 | 0x0a, 0x501]);
+    assert_eq!(card.register(0x10, 2), [45 << 24 | 255 << 8 | 0x0a, 0x501], "A3");
 }
 
 #[test]
@@ -203,7 +201,7 @@ fn a_receive_that_names_the_same_buffer_again_leaves_its_slot_unwritten() {
     for family in [Family::Arbel, Family::ConnectX] {
         let mut card = Card::new(family, 16);
         let mut pair = card.rc(1, 1);
-        pair.receive.post(family, 1, Unchanged(ENTRY.segment())).unwrap();
+        pair.receive.post(family, &1, Single::<true>(&ENTRY.segment())).unwrap();
         card.complete(&pair, false, 0);
         assert_eq!(card.poll(), [1]);
         let ring = pair.pages.span();
@@ -211,7 +209,43 @@ fn a_receive_that_names_the_same_buffer_again_leaves_its_slot_unwritten() {
         let status = unsafe { libc::mprotect(ring.start().cast(), ring.length(), libc::PROT_READ) };
         assert_eq!(status, 0);
 
-        pair.receive.post(family, 2, Unchanged(ENTRY.segment())).unwrap();
+        pair.receive.post(family, &2, Single::<true>(&ENTRY.segment())).unwrap();
         assert_eq!(words(pair.records[1].span(), 1), [2]);
     }
+}
+
+#[test]
+fn one_entry_ends_its_list_also_where_a_longer_list_has_been() {
+    for family in [Family::Arbel, Family::ConnectX] {
+        let mut card = Card::new(family, 16);
+        let wanted = Capacity { sends: 1, receives: 1, receive_entries: 2, ..Default::default() };
+        let mut pair = card.pair(1, Transport::Rc, wanted);
+        let second = if family == Family::ConnectX { 4 } else { 8 };
+        for (counter, is_long) in (0..).zip([false, true, false]) {
+            match is_long {
+                true => pair.receive.post(family, &0, &[ENTRY, ENTRY][..]).unwrap(),
+                false => pair.receive.post(family, &0, Single::<true>(&ENTRY.segment())).unwrap(),
+            }
+            let wqe = words(pair.receive.posted(0).unwrap().1, second + 2);
+            assert_eq!(wqe[second..] == [0, 0x100], !is_long, "C6");
+            assert_eq!(pair.receive.lists().is_short(), counter == 0);
+            card.complete(&pair, false, counter);
+            card.poll();
+        }
+    }
+}
+
+#[test]
+fn a_run_that_fills_a_tavor_ring_is_rung_at_its_first_wqe_and_ends_at_its_last() {
+    let mut card = Card::new(Family::Tavor, 16);
+    let mut pair = card.rc(5, 3);
+    let mut run = pair.send.run();
+    let sealed = [(); 3].map(|()| {
+        let draft = pair.accepted(Operation::Send, 0);
+        pair.send.seal(Family::Tavor, draft)
+    });
+    sealed.into_iter().for_each(|ready| run.publish(Family::Tavor, ready));
+    pair.send.ring(Family::Tavor, run);
+    assert_eq!(card.register(0x10, 2), [pair.layout.send.offset | 0x0a, 0x501]);
+    assert_eq!(words(pair.send_slot(2), 2), [0, 0], "T5");
 }

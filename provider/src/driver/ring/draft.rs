@@ -1,0 +1,171 @@
+//! Send requests, and the WQE that is being built for one.
+
+use gilboa_doorbell::Vacancy;
+use gilboa_wqe::address::DatagramSegment;
+use gilboa_wqe::segment::{self, Bind};
+use gilboa_wqe::send::{self, Opcode, Shape};
+use gilboa_wqe::{CHUNK, Family, UNIT, join};
+
+/// How a request is to be carried out, by the bits of `ibv_send_flags`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flags(pub u32);
+
+impl Flags {
+    /// Wait for earlier reads and atomics.
+    pub const FENCE: u32 = 1;
+    /// Write a completion.
+    pub const SIGNALLED: u32 = 2;
+    /// Wake a receiver that waits for solicited events.
+    pub const SOLICITED: u32 = 4;
+    /// Fill in IP and TCP or UDP checksums.
+    pub const CHECKSUMS: u32 = 16;
+    /// Those that cost no more than a look into a table.
+    pub const USUAL: u32 = Self::SIGNALLED | Self::SOLICITED;
+}
+
+/// Memory at the peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote {
+    /// Its first byte.
+    pub address: u64,
+    /// Its region's remote key.
+    pub key: u32,
+}
+
+/// What a request does. Immediate data is in memory order.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "the names are those of the InfiniBand specification")]
+pub enum Operation {
+    Send,
+    SendWithImmediate(u32),
+    SendWithInvalidate(u32),
+    Write(Remote),
+    WriteWithImmediate(Remote, u32),
+    Read(Remote),
+    CompareSwap { remote: Remote, compare: u64, swap: u64 },
+    FetchAdd { remote: Remote, add: u64 },
+    Bind(Bind),
+    LocalInvalidate(u32),
+}
+
+impl Operation {
+    /// The card's opcode for it.
+    #[inline(always)]
+    pub fn opcode(&self) -> Opcode {
+        match self {
+            Self::Send => Opcode::Send,
+            Self::SendWithImmediate(_) => Opcode::SendWithImmediate,
+            Self::SendWithInvalidate(_) => Opcode::SendWithInvalidate,
+            Self::Write(_) => Opcode::Write,
+            Self::WriteWithImmediate(..) => Opcode::WriteWithImmediate,
+            Self::Read(_) => Opcode::Read,
+            Self::CompareSwap { .. } => Opcode::CompareSwap,
+            Self::FetchAdd { .. } => Opcode::FetchAdd,
+            Self::Bind(_) => Opcode::Bind,
+            Self::LocalInvalidate(_) => Opcode::LocalInvalidate,
+        }
+    }
+}
+
+/// A WQE whose body is in its slot, and whose first unit is still in registers.
+#[derive(Clone, Copy, Debug)]
+pub struct Draft {
+    pub(super) slot: Vacancy<CHUNK>,
+    pub(super) opcode: Opcode,
+    pub(super) units: u32,
+    /// The card needs nothing more from memory to start it, so BlueFlame saves it a fetch (X9).
+    pub(super) self_contained: bool,
+    pub(super) fence: bool,
+    /// Nearly all on its queue reach into a second chunk, so it is not worth asking.
+    pub(super) is_datagram: bool,
+    /// The flags and the immediate word, in memory order.
+    pub(super) flags: u32,
+    pub(super) immediate: u32,
+}
+
+impl Draft {
+    /// The index of its slot.
+    #[inline(always)]
+    pub fn index(&self) -> u32 {
+        self.slot.index()
+    }
+
+    /// Gives a datagram its destination.
+    #[inline(always)]
+    pub fn address(&mut self, to: &DatagramSegment) {
+        self.slot.span().write(UNIT, *to);
+    }
+
+    /// Asks for a completion after all.
+    #[inline(always)]
+    pub fn signal(&mut self, family: Family) {
+        self.flags |= send::completion_flag(family).to_be();
+    }
+
+    /// Names the SRQ that receives an XRC request (X22).
+    #[inline(always)]
+    pub fn set_remote_srq(&mut self, number: u32) {
+        self.flags = self.flags & 0xffu32.to_be() | send::remote_srq(number).to_be();
+    }
+
+    /// Repeats a raw frame's destination in the control segment, for loopback (X27).
+    #[inline(always)]
+    pub fn set_destination_mac(&mut self, [a, b, rest @ ..]: [u8; 6]) {
+        self.flags = self.flags & 0xffffu32.to_be() | u32::from_ne_bytes([a, b, 0, 0]);
+        self.immediate = u32::from_ne_bytes(rest);
+    }
+
+    /// Writes the segments that come before the data. All lie in the first chunk.
+    #[inline(always)]
+    pub(super) fn describe(&mut self, operation: Operation) {
+        let slot = self.slot;
+        let wqe = slot.span();
+        let remote = |remote: Remote| segment::remote(remote.address, remote.key);
+        let mut append = |segment| {
+            wqe.write(self.units as usize * UNIT, segment);
+            self.units += 1;
+        };
+        match operation {
+            Operation::Send => {}
+            Operation::SendWithImmediate(immediate) => self.immediate = immediate,
+            Operation::SendWithInvalidate(key) => self.immediate = key.to_be(),
+            Operation::Write(target) | Operation::Read(target) => append(remote(target)),
+            Operation::WriteWithImmediate(target, immediate) => {
+                append(remote(target));
+                self.immediate = immediate;
+            }
+            Operation::CompareSwap { remote: target, compare, swap } => {
+                append(remote(target));
+                append(segment::atomic(swap, compare));
+            }
+            Operation::FetchAdd { remote: target, add } => {
+                append(remote(target));
+                append(segment::atomic(add, 0));
+            }
+            // X28
+            Operation::Bind(bind) => {
+                for segment in bind.segments() {
+                    append(segment);
+                }
+                self.flags |= send::STRONG_ORDER.to_be();
+            }
+            Operation::LocalInvalidate(key) => {
+                for segment in segment::invalidate(key) {
+                    append(segment);
+                }
+                self.flags |= send::STRONG_ORDER.to_be();
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn shape(&self) -> Shape {
+        Shape::new(self.opcode, self.fence, self.units)
+    }
+
+    /// Writes the part of the first unit that hands nothing over.
+    #[inline(always)]
+    pub(super) fn write_flags(&self) {
+        self.slot.span().write(8, [join(self.flags, self.immediate)]);
+    }
+}
