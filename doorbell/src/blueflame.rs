@@ -7,7 +7,7 @@ use std::sync::Arc;
 use memmap2::MmapRaw;
 
 use crate::uar::{device_page, sever};
-use crate::{BiasedLock, Span, page_size};
+use crate::{BiasedLock, Guard, Span, page_size};
 
 const BLOCK: usize = 64;
 
@@ -42,8 +42,22 @@ impl Flame<'_> {
     /// Sends the WQE, which is complete in its ring (X10).
     #[inline(always)]
     pub fn send(self) {
-        // X12: barrier, copy, flush and switch, all under the register's lock.
-        let mut next = self.register.next.lock();
+        // SAFETY: no thread holds a register's lock outside this function.
+        match unsafe { self.register.next.lock_if_biased() } {
+            Some(next) => self.copy(next),
+            None => Self::send_contended(self.register, self.blocks),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn send_contended(register: &BlueFlame, blocks: Span<'_>) {
+        Flame { register, blocks }.copy(register.next.lock());
+    }
+
+    /// X12: barrier, copy, flush and switch, all under the register's lock.
+    #[inline(always)]
+    fn copy(self, mut next: Guard<'_, usize>) {
         let to = std::ptr::with_exposed_provenance_mut(*next);
         // SAFETY: `fit` has checked the blocks, and that half a register holds them.
         unsafe { copy_fenced(self.blocks.start(), to, self.blocks.length()) };

@@ -99,10 +99,10 @@ impl<const BYTES: usize> Walk<'_, BYTES> {
         unsafe { Span::new(self.here, BYTES) }
     }
 
-    /// The cursor.
+    /// The cursor's [parity](Cursor::parity).
     #[inline(always)]
-    pub fn cursor(&self) -> &Cursor<BYTES> {
-        self.cursor
+    pub fn parity(&self) -> u8 {
+        self.cursor.parity
     }
 
     /// Moves to the next slot, and says whether that is the ring's first.

@@ -12,7 +12,7 @@ pub type Release = fn(u64);
 
 #[derive(Debug)]
 struct Shared {
-    /// The count, and then the ids, of which there is at least one. One pointer reaches both.
+    /// The count, at least one id, and a spare word that is the poster's own.
     words: Box<[AtomicU64]>,
     release: Option<Release>,
 }
@@ -49,7 +49,7 @@ impl Ledger {
     /// A ledger of `slots` ids, all 0.
     pub fn new(slots: u32, release: Option<Release>) -> Result<Self, TryReserveError> {
         let mut words = Vec::new();
-        words.try_reserve_exact(1 + slots.max(1) as usize)?;
+        words.try_reserve_exact(2 + slots.max(1) as usize)?;
         Ok(Self::within(words, slots, release))
     }
 
@@ -60,7 +60,7 @@ impl Ledger {
 
     fn within(mut words: Vec<AtomicU64>, slots: u32, release: Option<Release>) -> Self {
         let last = slots.max(1) - 1;
-        words.resize_with(2 + last as usize, || AtomicU64::new(0));
+        words.resize_with(3 + last as usize, || AtomicU64::new(0));
         let shared = Arc::new(Shared { words: words.into(), release });
         let book = Book { words: shared.words.as_ptr(), slots, last, ledger: PhantomData };
         Self { book, shared }
@@ -97,22 +97,27 @@ impl<'a> Book<'a> {
     #[inline(always)]
     pub fn entry(self, slot: u32) -> Option<Entry<'a>> {
         // SAFETY: a slot below `slots` is at most `last`.
-        (slot < self.slots).then(|| unsafe { self.entry_unchecked(slot) })
+        (slot < self.slots).then(|| unsafe { self.entry_unchecked(slot as usize) })
     }
 
     /// The entry that `counter` comes to, where the number of slots is a power of two.
     #[inline(always)]
     pub fn wrapped(self, counter: u32) -> Entry<'a> {
         // SAFETY: the slot is at most `last`, whatever their number.
-        unsafe { self.entry_unchecked(counter & self.last) }
+        unsafe { self.entry_unchecked((counter & self.last) as usize) }
     }
 
     /// # Safety
     /// `slot` is at most `last`.
     #[inline(always)]
-    pub(crate) unsafe fn entry_unchecked(self, slot: u32) -> Entry<'a> {
+    pub(crate) unsafe fn entry_unchecked(self, slot: usize) -> Entry<'a> {
         // SAFETY: there are `last + 1` ids after the count.
-        Entry(unsafe { &*self.words.add(1 + slot as usize) })
+        Entry(unsafe { &*self.words.add(1 + slot) })
+    }
+
+    #[inline(always)]
+    pub(crate) fn spare_word(self) -> *mut AtomicU64 {
+        self.words.wrapping_add(2 + self.last as usize).cast_mut()
     }
 
     #[inline(always)]
@@ -159,7 +164,7 @@ impl Entry<'_> {
 impl Drop for Shared {
     fn drop(&mut self) {
         if let Some(release) = self.release {
-            self.words[1..].iter().for_each(|id| release(id.load(Relaxed)));
+            self.words[1..self.words.len() - 1].iter().for_each(|id| release(id.load(Relaxed)));
         }
     }
 }

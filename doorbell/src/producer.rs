@@ -1,6 +1,7 @@
 //! The poster's place in a ring.
 
 use std::hint::assert_unchecked;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use crate::ring::ODD_LAP;
@@ -9,41 +10,42 @@ use crate::{Ledger, Ring, Span};
 /// Gives out the slots of a ring in turn, as the poller frees them.
 ///
 /// One comparison stands for all checks: `stop` is where the ring ends or, if that is sooner, where
-/// its free part ended when we last looked at the poller's count.
+/// its free part ended when we last [looked](Self::look_ahead) at the poller's count.
 #[derive(Debug)]
+#[repr(C)]
 pub struct Producer<const LEAST: usize> {
-    next: u32,
-    stop: u32,
+    next: usize,
+    stop: usize,
+    /// Where the next [link](Self::link_to) goes.
+    latest: Lead,
     /// How many requests came before this lap's first.
     lap: u32,
     parity: u8,
-    capacity: u32,
-    /// The slot that was last [linked to](Self::link_to).
-    latest: Lead,
     ring: Ring<LEAST>,
     ledger: Ledger,
+    capacity: u32,
 }
 
 /// A free slot.
 #[derive(Clone, Copy, Debug)]
 pub struct Vacancy<const LEAST: usize> {
     lead: Lead,
+    index: usize,
     stride: u32,
-    index: u32,
 }
 
-/// The first 16 bytes of a slot, which hold the words that hand it or its successor to the card.
+/// The first word of a slot, which hands it or its successor to the card.
 #[derive(Clone, Copy, Debug)]
 pub struct Lead(NonNull<u8>);
 
 /// A producer's place at some time.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Mark {
     next: u32,
     lap: u32,
 }
 
-// SAFETY: it points into a ring, which any thread may use.
+// SAFETY: it points into a ring or a ledger, which any thread may use.
 unsafe impl Send for Lead {}
 
 impl<const LEAST: usize> Producer<LEAST> {
@@ -63,35 +65,50 @@ impl<const LEAST: usize> Producer<LEAST> {
         &self.ring
     }
 
-    /// The next slot, if it is free. Only completions free slots (C15).
+    /// The next slot, if it is known to be free.
     ///
     /// # Safety
     /// The vacancy, and each [`Lead`] that comes of it, is used only with this producer and while it lives.
     #[inline(always)]
-    pub unsafe fn vacancy(&mut self) -> Option<Vacancy<LEAST>> {
-        let mut index = self.next;
-        if index >= self.stop {
-            std::hint::cold_path();
-            self.look_ahead()?;
-            index = self.next;
-        }
-        // SAFETY: the index is below `stop`, which is at most the number of slots.
-        let lead = Lead::of(unsafe { self.ring.slot_unchecked(index) });
-        Some(Vacancy { lead, stride: self.ring.stride(), index })
+    pub unsafe fn vacancy(&self) -> Option<Vacancy<LEAST>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.vacancy_at(self.next) }
     }
 
-    /// Moves `stop` past `next`, if the poller's count allows that.
+    /// The next slot's index.
     #[inline(always)]
-    fn look_ahead(&mut self) -> Option<()> {
+    pub fn next(&self) -> usize {
+        self.next
+    }
+
+    /// Like [`Self::vacancy`], for a caller that has [that index](Self::next) in a register.
+    ///
+    /// # Safety
+    /// As for [`Self::vacancy`].
+    #[inline(always)]
+    pub unsafe fn vacancy_at(&self, index: usize) -> Option<Vacancy<LEAST>> {
+        if index >= self.stop {
+            std::hint::cold_path();
+            return None;
+        }
+        // SAFETY: the index is below `stop`, which is at most the number of slots.
+        let lead = Lead::of(unsafe { self.ring.slot_unchecked(index as u32) });
+        Some(Vacancy { lead, index, stride: self.ring.stride() })
+    }
+
+    /// Learns which of the next slots are free, up to `most`. Only completions free slots (C15).
+    #[inline(always)]
+    pub fn look_ahead(&mut self, most: u32) -> Range<u32> {
         let slots = self.ring.slots();
-        if self.next >= slots {
+        if self.next >= slots as usize {
             (self.next, self.lap) = (0, self.lap.wrapping_add(slots));
             self.parity ^= ODD_LAP;
         }
-        let free_until =
-            self.ledger.book().retired().wrapping_add(self.capacity).wrapping_sub(self.lap);
-        self.stop = (free_until as i32).max(0).cast_unsigned().min(slots);
-        (self.next < self.stop).then_some(())
+        let next = self.next as u32;
+        let free = self.capacity.saturating_sub(self.outstanding());
+        let stop = next + free.min(most).min(slots - next);
+        self.stop = stop as usize;
+        next..stop
     }
 
     /// Gives the latest vacancy to the request `id`.
@@ -99,19 +116,35 @@ impl<const LEAST: usize> Producer<LEAST> {
     pub fn fill(&mut self, vacancy: &Vacancy<LEAST>, id: u64) {
         // SAFETY: it is one of our slots, by the promise that `vacancy` asked for.
         unsafe { self.ledger.book().entry_unchecked(vacancy.index) }.set(id);
-        self.next = vacancy.index + 1;
+        self.next = vacancy.successor();
     }
 
-    /// The slot before `vacancy`, for a ring in which each slot is asked for in turn.
+    /// Notes where the next link goes, and returns where this one does.
     #[inline(always)]
-    pub fn link_to(&mut self, vacancy: &Vacancy<LEAST>) -> Lead {
-        std::mem::replace(&mut self.latest, vacancy.lead)
+    pub fn link_to(&mut self, lead: Lead) -> Lead {
+        std::mem::replace(&mut self.latest, lead)
+    }
+
+    /// A word for a link that the card is not to see yet.
+    ///
+    /// # Safety
+    /// As for [`Self::vacancy`].
+    #[inline(always)]
+    pub unsafe fn hidden_lead(&self) -> Lead {
+        // SAFETY: the ledger keeps the word alive, and only the poster uses it.
+        Lead::of(unsafe { Span::new(self.ledger.book().spare_word().cast(), 8) })
+    }
+
+    /// The slot that was filled last at `mark`.
+    #[inline(always)]
+    pub fn before(&self, mark: Mark) -> Span<'_> {
+        self.ring.slot(mark.next.wrapping_sub(1))
     }
 
     /// How many requests came before the latest vacancy's.
     #[inline(always)]
     pub fn counter_of(&self, vacancy: &Vacancy<LEAST>) -> u32 {
-        self.lap.wrapping_add(vacancy.index)
+        self.lap.wrapping_add(vacancy.index())
     }
 
     /// The top bit of a byte, if the latest vacancy is on an odd lap; else 0. The ring's depth must be
@@ -121,22 +154,22 @@ impl<const LEAST: usize> Producer<LEAST> {
         self.parity
     }
 
+    /// The parity of the request after the first `counter`.
+    pub fn parity_at(&self, counter: u32) -> u8 {
+        if counter & self.ring.slots() == 0 { 0 } else { ODD_LAP }
+    }
+
     /// The present place.
     #[inline(always)]
     pub fn mark(&self) -> Mark {
-        Mark { next: self.next, lap: self.lap }
+        Mark { next: self.next as u32, lap: self.lap }
     }
 
     /// Goes back to an earlier place, if the card has been shown nothing since.
     pub fn rewind(&mut self, Mark { next, lap }: Mark) {
-        self.parity = if lap & self.ring.slots() == 0 { 0 } else { ODD_LAP };
-        (self.next, self.stop, self.lap) = (next, 0, lap);
-        self.latest = Lead::of(self.ring.slot(next.wrapping_sub(1)));
-    }
-
-    /// Goes back to the start (C14).
-    pub fn reset(&mut self) {
-        self.rewind(Mark::START);
+        (self.next, self.stop, self.lap) = (next as usize, 0, lap);
+        self.parity = self.parity_at(lap);
+        self.latest = Lead::of(self.before(self.mark()));
     }
 
     /// How many requests can be outstanding.
@@ -151,15 +184,16 @@ impl<const LEAST: usize> Producer<LEAST> {
     }
 
     /// How many requests have been posted and not yet retired.
-    #[inline]
+    #[inline(always)]
     pub fn outstanding(&self) -> u32 {
-        self.mark().counter().wrapping_sub(self.ledger.book().retired())
+        // A faulty card can retire more than there were.
+        (self.mark().counter().wrapping_sub(self.ledger.book().retired()) as i32).max(0) as u32
     }
 
     /// The index and the bytes of the slot that was filled `age` requests before the latest.
     pub fn filled(&self, age: u32) -> Option<(u32, Span<'_>)> {
         let slots = self.ring.slots();
-        let index = (self.next + slots.checked_sub(age.checked_add(1)?)?) % slots;
+        let index = (self.next as u32 + slots.checked_sub(age.checked_add(1)?)?) % slots;
         Some((index, self.ring.slot(index)))
     }
 }
@@ -175,46 +209,47 @@ impl<const LEAST: usize> Vacancy<LEAST> {
         }
     }
 
-    /// The slot's start.
+    /// The slot's first word.
     #[inline(always)]
     pub fn lead(&self) -> Lead {
         self.lead
     }
 
+    /// The index after the slot's.
+    #[inline(always)]
+    pub fn successor(&self) -> usize {
+        self.index + 1
+    }
+
     /// The slot's index.
     #[inline(always)]
     pub fn index(&self) -> u32 {
-        self.index
+        self.index as u32
     }
 
     /// The slot's offset in its ring.
     #[inline(always)]
     pub fn offset(&self) -> u32 {
-        self.index.wrapping_mul(self.stride)
+        self.index().wrapping_mul(self.stride)
     }
 }
 
 impl Lead {
-    const BYTES: usize = 16;
-
     #[inline(always)]
     fn of(slot: Span<'_>) -> Self {
         // SAFETY: no span is at address 0.
-        Self(unsafe { NonNull::new_unchecked(slot.part(0, Self::BYTES).start()) })
+        Self(unsafe { NonNull::new_unchecked(slot.part(0, 8).start()) })
     }
 
     /// Its bytes.
     #[inline(always)]
     pub fn span(&self) -> Span<'_> {
-        // SAFETY: `of` checked the length, and the ring lives by the promise that `vacancy` asked for.
-        unsafe { Span::new(self.0.as_ptr(), Self::BYTES) }
+        // SAFETY: `of` checked the length, and the memory lives by the promise that `vacancy` asked for.
+        unsafe { Span::new(self.0.as_ptr(), 8) }
     }
 }
 
 impl Mark {
-    /// Before the first request.
-    pub const START: Self = Self { next: 0, lap: 0 };
-
     /// How many requests came before.
     #[inline(always)]
     pub fn counter(self) -> u32 {

@@ -10,6 +10,7 @@ pub(crate) const ODD_LAP: u8 = 0x80;
 
 /// A ring whose slots have at least `LEAST` bytes, so that accesses below that need no check.
 #[derive(Clone, Debug)]
+#[repr(C)]
 pub struct Ring<const LEAST: usize> {
     start: *mut u8,
     slots: u32,

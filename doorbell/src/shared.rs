@@ -61,7 +61,7 @@ impl<const LEAST: usize> SharedProducer<LEAST> {
         let posted = self.supply.used();
         // SAFETY: the supply names only slots that the ring and the ledger have.
         let start = unsafe {
-            self.ledger.book().entry_unchecked(slot).set(*id);
+            self.ledger.book().entry_unchecked(slot as usize).set(*id);
             self.ring.slot_unchecked(slot).start()
         };
         Some(Claim { slot, successor, posted, start, producer: self })

@@ -146,7 +146,8 @@ impl Span<'_> {
     pub fn copy_in(self, offset: usize, bytes: &[u8]) {
         let (from, length) = (bytes.as_ptr(), bytes.len());
         let to = self.range(offset, length, 1);
-        // SAFETY: `range` checked the destination, and each arm stays within `length`.
+        // SAFETY: `range` checked the destination, which no slice can overlap, and each arm stays
+        // within `length`.
         unsafe {
             if length >= 16 {
                 if length <= 32 {
@@ -170,15 +171,14 @@ impl Span<'_> {
 }
 
 /// # Safety
-/// Both ranges are valid for `length` bytes, which is from `N` to `2 * N`.
+/// Both ranges are apart, and valid for `length` bytes, which is from `N` to `2 * N`.
 #[inline(always)]
 unsafe fn move_both_ends<const N: usize>(from: *const u8, to: *mut u8, length: usize) {
     // SAFETY: the first and the last `N` bytes lie within the ranges.
     unsafe {
         let last = length - N;
-        let ends = (from.cast::<[u8; N]>().read(), from.add(last).cast::<[u8; N]>().read());
-        to.cast::<[u8; N]>().write(ends.0);
-        to.add(last).cast::<[u8; N]>().write(ends.1);
+        ptr::copy_nonoverlapping(from, to, N);
+        ptr::copy_nonoverlapping(from.add(last), to.add(last), N);
     }
 }
 

@@ -18,12 +18,13 @@ pub(crate) struct Header {
     /// The whole buffer as a receive WQE names it.
     pub(crate) whole: Segment,
     pub(crate) memory: *mut u8,
-    /// These two lie so that one load and one swap make a segment's first word.
-    pub(crate) key: u32,
+    /// The key, placed as in a segment's first word.
+    pub(crate) key: u64,
     pub(crate) length: u32,
     /// Where the contents start. With `length`, they never reach past `size`.
     pub(crate) start: u32,
     pub(crate) size: u32,
+
     pub(crate) tag: u32,
     pub(crate) next_free: *mut Header,
     pub(crate) store: *const Store,
@@ -99,8 +100,9 @@ impl Buffer {
     /// The contents, which are not empty, as a pointer segment. No buffer has 2 GiB (C4).
     #[inline(always)]
     pub(crate) fn segment(&self) -> Segment {
-        let Header { memory, key, start, length, .. } = *self.header();
-        [pair(length, key), (memory as usize as u64 + u64::from(start)).to_be()]
+        let Header { key, memory, start, length, .. } = *self.header();
+        let address = memory as usize as u64 + u64::from(start);
+        [key | pair(length, 0), address.to_be()]
     }
 }
 

@@ -81,7 +81,7 @@ impl Pool {
                 whole,
                 memory,
                 size,
-                key,
+                key: gilboa_wqe::pair(0, key),
                 start: 0,
                 length: 0,
                 tag: 0,

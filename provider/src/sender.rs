@@ -5,7 +5,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use crate::buffer::id;
-use crate::driver::ring::{Draft, Flags, Ready, Refusal, Run, SendQueue};
+use crate::driver::ring::{Draft, Flags, Refusal, Run, SendQueue};
 use crate::family::{Any, Select, known};
 use crate::queue_pair::Pair;
 use crate::request::Payload;
@@ -30,12 +30,14 @@ pub struct Sender<T, F = Any> {
 #[derive(Debug)]
 pub struct Batch<'a, T: Transport, F: Select> {
     sender: &'a mut Sender<T, F>,
-    /// The latest request is held back, since the last one has to be signalled for all the others.
-    latest: Option<Ready>,
     run: Run,
-    /// Whether any of its requests has to come back.
-    is_owed: bool,
+    /// [`OWED`] and [`SELF_CONTAINED`], if any of its requests is. One byte takes one register.
+    marks: u8,
 }
+
+/// A request has to come back.
+const OWED: u8 = 1;
+const SELF_CONTAINED: u8 = 2;
 
 impl<T: Transport, F: Select> Sender<T, F> {
     pub(crate) fn new(mut queue: SendQueue, pair: Arc<Pair>) -> Self {
@@ -87,7 +89,8 @@ impl<T: Transport, F: Select> Sender<T, F> {
     #[inline(always)]
     pub fn batch<R>(&mut self, fill: impl FnOnce(&mut Batch<'_, T, F>) -> R) -> R {
         // A destructor would force the batch into memory, for the sake of the unwinding path.
-        let mut batch = Batch { run: self.queue.run(), sender: self, latest: None, is_owed: false };
+        // SAFETY: the run ends before the borrow of this sender does.
+        let mut batch = Batch { run: unsafe { self.queue.run() }, sender: self, marks: 0 };
         let outcome = panic::catch_unwind(AssertUnwindSafe(
             #[inline(always)]
             || fill(&mut batch),
@@ -107,31 +110,23 @@ impl<T: Transport, F: Select> Sender<T, F> {
         request: Request<O, impl Payload>,
         address: impl FnOnce(&mut Draft),
     ) -> Result<(), Refused> {
-        let family = self.family();
-        self.build(
-            request,
-            true,
-            address,
-            #[inline(always)]
-            |queue, draft, _| queue.post(family, draft),
-        )
+        self.build(request, None, address)
     }
 
-    /// Builds a request, and shows it to `then`, with whether it has to come back. If it is `alone`,
-    /// it cannot count on a later one's completion.
+    /// Posts a request alone, or adds it to a run, in which it can count on the last one's completion.
     #[inline(always)]
     fn build<O, P: Payload>(
         &mut self,
         request: Request<O, P>,
-        alone: bool,
+        mut run: Option<(&mut Run, &mut u8)>,
         address: impl FnOnce(&mut Draft),
-        then: impl FnOnce(&mut SendQueue, Draft, bool),
     ) -> Result<(), Refused> {
         let Request { operation, mut payload, flags, tag, remote_room, .. } = request;
         let (family, length) = (self.family(), payload.length());
         if length > remote_room {
             return Err(Refused::outside(length, remote_room, payload.into_buffer()));
         }
+        let alone = run.is_none();
         let is_owed = P::IS_OWNED || tag.is_some();
         let signalled = alone && is_owed;
         let flags = Flags(flags | (u32::from(signalled) * Flags::SIGNALLED));
@@ -140,7 +135,13 @@ impl<T: Transport, F: Select> Sender<T, F> {
             return Err(Refused::by_queue(Refusal::Unsuitable { opcode }, payload.into_buffer()));
         }
         // SAFETY: a draft is published before the borrow of this sender ends.
-        let Some(slot) = (unsafe { self.queue.vacancy() }) else {
+        let slot = unsafe {
+            match &mut run {
+                Some((run, _)) => self.queue.vacancy_in(run),
+                None => self.queue.vacancy(),
+            }
+        };
+        let Some(slot) = slot else {
             return Err(Refused::by_full(&self.queue, payload.into_buffer()));
         };
         let mut draft = self.queue.start(slot, T::FORMAT, operation, flags);
@@ -153,7 +154,14 @@ impl<T: Transport, F: Select> Sender<T, F> {
         }
         self.queue.accept(&draft, payload.id(tag));
         id::give_up(payload);
-        then(&mut self.queue, draft, is_owed);
+        match run {
+            Some((run, marks)) => {
+                *marks |= (u8::from(is_owed) * OWED)
+                    | (u8::from(draft.is_self_contained()) * SELF_CONTAINED);
+                self.queue.extend(family, run, &draft);
+            }
+            None => self.queue.post(family, &draft),
+        }
         Ok(())
     }
 }
@@ -187,35 +195,16 @@ impl<T: Transport, F: Select> Batch<'_, T, F> {
         request: Request<O, impl Payload>,
         address: impl FnOnce(&mut Draft),
     ) -> Result<(), Refused> {
-        let family = self.sender.family();
-        self.sender.build(
-            request,
-            false,
-            address,
-            #[inline(always)]
-            |queue, draft, is_owed| {
-                self.is_owed |= is_owed;
-                if let Some(previous) = self.latest {
-                    self.run.publish(family, previous);
-                }
-                self.latest = Some(queue.seal(family, draft));
-            },
-        )
+        self.sender.build(request, Some((&mut self.run, &mut self.marks)), address)
     }
 
     #[inline(always)]
-    fn finish(mut self) {
-        let Some(last) = self.latest else { return };
-        let (family, queue) = (self.sender.family(), &self.sender.queue);
-        let (start, end) = (self.run.start(), queue.accepted());
-        if self.is_owed || (start ^ end) > self.sender.rhythm {
-            last.signal(family);
+    fn finish(self) {
+        let (family, queue) = (self.sender.family(), &mut self.sender.queue);
+        if self.marks & OWED != 0 || (self.run.start() ^ queue.accepted()) > self.sender.rhythm {
+            queue.signal_last(family);
         }
-        if family == crate::Family::ConnectX && end.wrapping_sub(start) == 1 {
-            return queue.post_sealed(family, last);
-        }
-        self.run.publish(family, last);
-        queue.ring(family, self.run);
+        queue.ring(family, self.run, self.marks & SELF_CONTAINED != 0);
     }
 }
 

@@ -16,6 +16,8 @@ pub const MAX_UNITS: u32 = 63;
 pub const FENCE: u32 = 1 << 6;
 /// Beside the size in a link: the next WQE counts as a doorbell (T2, T5).
 pub const DBD: u32 = 1 << 7;
+/// ConnectX: the owner bit, in a WQE's first byte (X1).
+pub const OWNER: u8 = 0x80;
 /// Marks a chunk as not yet written (X4).
 pub const STAMP: u32 = u32::MAX;
 /// The most entries that a ConnectX RDMA read takes (X29).
@@ -95,10 +97,16 @@ pub const fn remote_srq(number: u32) -> u32 {
 pub struct Shape(pub u64);
 
 impl Shape {
-    /// The size is at most [`MAX_UNITS`].
+    /// One that has no size yet.
     #[inline(always)]
-    pub const fn new(opcode: Opcode, fence: bool, units: u32) -> Self {
-        Self(pair(opcode as u32, 0) | pair(0, fence as u32 * FENCE) | pair(0, units))
+    pub const fn new(opcode: Opcode, fence: bool) -> Self {
+        Self(pair(opcode as u32, 0) | pair(0, fence as u32 * FENCE))
+    }
+
+    /// Gives it its size, which is at most [`MAX_UNITS`].
+    #[inline(always)]
+    pub const fn sized(self, units: u32) -> Self {
+        Self(self.0 | pair(0, units))
     }
 
     /// The shape in a word that hands a WQE over.
@@ -114,7 +122,7 @@ impl Shape {
     }
 }
 
-/// ConnectX: the word that hands a WQE to the card. `parity` is 0x80 on an odd lap, else 0 (X1).
+/// ConnectX: the word that hands a WQE to the card. `parity` is [`OWNER`] on an odd lap, else 0 (X1).
 #[inline(always)]
 pub const fn ownership(parity: u8, Shape(shape): Shape) -> u64 {
     shape | u64::from_ne_bytes([parity, 0, 0, 0, 0, 0, 0, 0])

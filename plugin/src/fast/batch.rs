@@ -1,13 +1,13 @@
 //! The `ibv_wr_*` interface. The send lock is held from `ibv_wr_start` to the batch's end, and the
 //! program makes the other calls only in between, on the same thread.
 //!
-//! No WQE is published before `ibv_wr_complete`, so the card can see nothing of a batch that is
+//! A batch is a [`Run`], so the card can start nothing of a batch that is
 //! aborted or has a bad request.
 
 use std::slice;
 
 use gilboa::driver::doorbell::Held;
-use gilboa::driver::ring::{Draft, Flags, Operation, Ready, Refusal, Remote, Run, SendQueue};
+use gilboa::driver::ring::{Draft, Flags, Operation, Refusal, Remote, Run, SendQueue};
 use gilboa::driver::wqe::segment::Sge;
 use gilboa::driver::wqe::{Family, Transport};
 use gilboa_ibverbs::{ibv_ah, ibv_data_buf, ibv_mw, ibv_mw_bind_info, ibv_qp_ex, ibv_sge};
@@ -18,11 +18,11 @@ use super::send::{ah, bind, bytes, destination_mac, entries, memory, sending};
 use super::{FAMILIES, TRANSPORTS, contained, report, specialised};
 
 /// The requests since `ibv_wr_start`.
+#[derive(Default)]
 pub(super) struct Batch {
-    run: Run,
-    /// All but the latest, in the first `count` places. There is a place for a full queue.
-    sealed: Box<[Option<Ready>]>,
-    count: usize,
+    /// All but the latest, from `ibv_wr_start` on.
+    run: Option<Run>,
+    is_long: bool,
     /// After a refusal there is none.
     latest: Option<Draft>,
     /// The latest draft can still take data.
@@ -34,23 +34,6 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    pub(super) fn new(requests: u32) -> gilboa::Result<Box<Self>> {
-        let mut sealed = Vec::new();
-        sealed.try_reserve_exact(requests as usize)?;
-        sealed.resize(requests as usize, None);
-        let (run, sealed, latest, refusal, held) = (Run::NONE, sealed.into(), None, None, None);
-        Ok(Box::new(Self {
-            run,
-            sealed,
-            count: 0,
-            latest,
-            open: false,
-            unaddressed: false,
-            refusal,
-            held,
-        }))
-    }
-
     /// Refuses to move on from a request that still lacks what its transport demands.
     #[inline(always)]
     fn check_latest(&self, transport: Transport) -> Result<(), Refusal> {
@@ -58,6 +41,14 @@ impl Batch {
             Transport::Ud | Transport::Xrc if self.unaddressed => Err(Refusal::NoDestination),
             Transport::Raw if self.open => Err(Refusal::ShortFrame),
             _ => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    fn keep_latest(&mut self, family: Family, queue: &mut SendQueue) {
+        if let (Some(run), Some(latest)) = (&mut self.run, &self.latest) {
+            queue.extend(family, run, latest);
+            self.is_long = true;
         }
     }
 
@@ -116,11 +107,9 @@ unsafe fn begin<const F: usize, const T: usize>(
             qp,
             #[inline(always)]
             |queue, batch| {
-                if let Some(latest) = batch.latest {
+                if batch.latest.is_some() {
                     batch.check_latest(transport)?;
-                    let place = batch.sealed.get_mut(batch.count).ok_or(Refusal::OutOfTurn)?;
-                    *place = Some(queue.seal(family, latest));
-                    batch.count += 1;
+                    batch.keep_latest(family, queue);
                 } else if let Some(refusal) = batch.refusal {
                     return Err(refusal);
                 }
@@ -210,7 +199,7 @@ unsafe fn leave(qp: *mut ibv_qp_ex) {
     // SAFETY: the caller's promise; `take` makes this the only release.
     unsafe {
         let batch = parts(qp).1;
-        (batch.latest, batch.open, batch.unaddressed) = (None, false, false);
+        (batch.latest, batch.open, batch.unaddressed, batch.is_long) = (None, false, false, false);
         if let Some(held) = batch.held.take() {
             held.release();
         }
@@ -240,26 +229,23 @@ unsafe extern "C" fn start_contended(qp: *mut ibv_qp_ex) {
 unsafe fn enter(qp: *mut ibv_qp_ex, held: Held) {
     // SAFETY: the caller's promise.
     let (queue, batch) = unsafe { parts(qp) };
-    (batch.run, batch.held) = (queue.run(), Some(held));
+    // SAFETY: the run is kept with its queue.
+    (batch.run, batch.held) = (Some(unsafe { queue.run() }), Some(held));
 }
 
 unsafe extern "C" fn wr_complete<const F: usize, const T: usize>(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the function came out of this QP, and the program has started a batch.
     unsafe {
         let (family, (queue, batch)) = (FAMILIES[F], parts(qp));
-        let Some(latest) = batch.latest.filter(|_| batch.check_latest(TRANSPORTS[T]).is_ok())
-        else {
-            return refuse::<T>(qp);
-        };
-        if batch.count == 0 {
-            queue.post(family, latest);
-        } else {
-            let (mut run, last) = (batch.run, queue.seal(family, latest));
-            for ready in batch.sealed.iter().take(std::mem::take(&mut batch.count)).flatten() {
-                run.publish(family, *ready);
+        match (&batch.latest, batch.check_latest(TRANSPORTS[T]), batch.is_long) {
+            (Some(latest), Ok(()), false) => queue.post(family, latest),
+            (Some(_), Ok(()), true) => {
+                batch.keep_latest(family, queue);
+                if let Some(run) = batch.run {
+                    queue.ring(family, run, false);
+                }
             }
-            run.publish(family, last);
-            queue.ring(family, run);
+            _ => return refuse::<T>(qp),
         }
         leave(qp);
         0
@@ -270,8 +256,8 @@ unsafe extern "C" fn wr_abort(qp: *mut ibv_qp_ex) {
     // SAFETY: as in `wr_complete`.
     unsafe {
         let (queue, batch) = parts(qp);
-        contained((), || queue.abandon(batch.run));
-        (batch.count, batch.refusal) = (0, None);
+        contained((), || batch.run.into_iter().for_each(|run| queue.abandon(run)));
+        batch.refusal = None;
         leave(qp);
     }
 }

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use gilboa::Result;
 use gilboa::driver::doorbell::{BiasedLock, Visit};
 use gilboa::driver::ring::{CompletionRing, Key, ReceiveQueue, SendQueue, SharedQueue, Traits};
-use gilboa::driver::wqe::Transport;
 use gilboa::driver::wqe::address::Path;
 use gilboa::driver::{self, Change, Context, CqSpec, Events, Handle, Pd, QpSpec, SrqSpec};
 use gilboa_ibverbs::{ibv_ah, ibv_cq_ex, ibv_qp, ibv_qp_ex, ibv_send_wr, ibv_srq, ibv_wq};
@@ -94,20 +93,19 @@ pub(crate) union QpHead {
 }
 
 /// A send queue, and the `ibv_wr_*` requests that are being built on it.
+#[repr(C)]
 pub(crate) struct Sending {
     pub(crate) queue: SendQueue,
     pub(super) batch: Option<Box<Batch>>,
 }
 
-#[repr(C)]
+#[repr(C, align(64))]
 pub(crate) struct Qp {
     pub(crate) head: UnsafeCell<QpHead>,
-    /// The code for this family and transport. It refuses unless `send` is there.
-    pub(super) post_send: Post<ibv_qp, ibv_send_wr>,
-    /// RC and UD code is reached without that jump.
-    pub(super) transport: Option<Transport>,
     pub(super) send: Option<BiasedLock<Sending>>,
     pub(super) receive: Option<BiasedLock<ReceiveQueue>>,
+    /// The code for this family and transport. It refuses unless `send` is there.
+    pub(super) post_send: Post<ibv_qp, ibv_send_wr>,
     send_cq: Option<UsedCq>,
     receive_cq: Option<UsedCq>,
     pub(crate) driver: driver::Qp,
@@ -130,7 +128,7 @@ impl Qp {
         Place::build(|cookie| {
             let (driver, halves) = driver::Qp::create(context, &QpSpec { cookie, ..spec })?;
             let mut head = QpHead { room: [0; _] };
-            let batch = batches.then(|| Batch::new(driver.capacity.sends)).transpose()?;
+            let batch = batches.then(|| Place::build(|_| Ok(Batch::default()))).transpose()?;
             if batches {
                 // SAFETY: all zeroes are a valid `ibv_qp_ex`.
                 batch::offer(unsafe { &mut head.extended }, family, transport);
@@ -150,16 +148,7 @@ impl Qp {
             };
             let (post_send, send_cq) =
                 (send::choose(family, transport), Some(UsedCq(send_cq.into())));
-            Ok(Self {
-                head: head.into(),
-                post_send,
-                transport: Some(transport),
-                send,
-                receive,
-                send_cq,
-                receive_cq,
-                driver,
-            })
+            Ok(Self { head: head.into(), post_send, send, receive, send_cq, receive_cq, driver })
         })
     }
 
@@ -171,7 +160,7 @@ impl Qp {
             Ok(Self {
                 head: QpHead { room: [0; _] }.into(),
                 post_send: send::no_queue,
-                transport: None,
+
                 send: None,
                 receive: None,
                 send_cq: None,

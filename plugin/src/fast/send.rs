@@ -6,7 +6,7 @@ use std::{ptr, slice};
 use gilboa::driver::doorbell::BiasedLock;
 use gilboa::driver::ring::{Draft, Flags, Operation, Refusal, Remote, Run, SendQueue};
 use gilboa::driver::wqe::segment::{Bind, Sge};
-use gilboa::driver::wqe::{Family, Transport};
+use gilboa::driver::wqe::{Family, Transport, join};
 use gilboa_ibverbs::*;
 use libc::c_int;
 
@@ -29,14 +29,14 @@ pub(super) unsafe extern "C" fn post_send<const F: usize>(
 ) -> c_int {
     // SAFETY: libibverbs has read this QP's context, so it is one of ours. The rest is passed on.
     unsafe {
-        let ours = qp.cast::<Qp>();
-        if (*ours).transport == Some(Transport::Rc) {
+        // These always have a send queue, and their type shares a cache line with the context.
+        if (*qp).qp_type == IBV_QPT_RC {
             return usual::<F, RC>(qp, wr, bad);
         }
         cold_path();
-        match (*ours).transport {
-            Some(Transport::Ud) => post_usual::<F, UD>(qp, wr, bad),
-            _ => ((*ours).post_send)(qp, wr, bad),
+        match (*qp).qp_type {
+            IBV_QPT_UD => post_usual::<F, UD>(qp, wr, bad),
+            _ => ((*qp.cast::<Qp>()).post_send)(qp, wr, bad),
         }
     }
 }
@@ -69,80 +69,92 @@ unsafe fn usual<const F: usize, const T: usize>(
 ) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        if let Some(request) = wr.as_ref()
-            && request.next.is_null()
-            && has_one_entry(request)
-        {
-            if request.send_flags & !Flags::USUAL != 0 {
-                cold_path();
-                return post_inline::<F, T>(qp, wr, bad);
-            }
-            if let Some(mut send) = sending(qp).lock_if_biased()
-                && try_gather::<F, T>(&mut send.queue, request, None)
-            {
-                return 0;
-            }
+        let Some(request) = wr.as_ref().filter(|request| request.next.is_null()) else {
+            cold_path();
+            return post_any::<F, T>(qp, wr, bad);
+        };
+        if request.send_flags & !Flags::USUAL != 0 {
+            cold_path();
+            return post_inline::<F, T>(qp, wr, bad);
         }
-        cold_path();
-        post_any::<F, T>(qp, wr, bad)
+        if request.opcode & WITH_IMMEDIATE != 0 {
+            cold_path();
+            return post_lone::<F, T, true, 0>(qp, wr, bad);
+        }
+        lone::<F, T, false, 0>(qp, wr, bad)
     }
 }
 
-/// # Safety
-/// The request is valid.
-#[inline(always)]
-unsafe fn has_one_entry(wr: &ibv_send_wr) -> bool {
-    // SAFETY: the caller's promise.
-    wr.num_sge == 1 && !wr.sg_list.is_null() && unsafe { &*wr.sg_list.cast::<Sge>() }.is_ordinary()
-}
-
-/// # Safety
-/// The request [has one entry](has_one_entry).
-#[inline(always)]
-unsafe fn try_gather<const F: usize, const T: usize>(
-    queue: &mut SendQueue,
-    wr: &ibv_send_wr,
-    run: Option<&mut Run>,
-) -> bool {
-    // SAFETY: the caller's promise.
-    unsafe {
-        try_one::<F, T>(
-            queue,
-            wr,
-            run,
-            #[inline(always)]
-            |queue, draft| queue.gather_one(draft, (*wr.sg_list.cast::<Sge>()).ordinary_segment()),
-        )
-    }
-}
+/// The bit by which the opcodes of a send or a write with immediate data differ from those without.
+const WITH_IMMEDIATE: u32 = IBV_WR_SEND_WITH_IMM ^ IBV_WR_SEND;
+/// The most inline bytes that are copied without a call.
+const SHORT: u32 = 64;
 
 /// Goes on from [`usual`] with a request that has other flags, as a rule that for inline data.
-#[inline(never)]
-unsafe extern "C" fn post_inline<const F: usize, const T: usize>(
+#[inline(always)]
+unsafe fn post_inline<const F: usize, const T: usize>(
     qp: *mut ibv_qp,
     wr: *mut ibv_send_wr,
     bad: Bad,
 ) -> c_int {
-    // SAFETY: as for `usual`; the entry of an inline request names the program's own memory.
+    // SAFETY: as for `usual`.
     unsafe {
-        if (*wr).send_flags & !Flags::USUAL == IBV_SEND_INLINE
-            && let Some(mut send) = sending(qp).lock_if_biased()
-            && try_one::<F, T>(
-                &mut send.queue,
-                &*wr,
-                None,
-                #[inline(always)]
-                |queue, draft| {
-                    let Sge { address, length, .. } = *(*wr).sg_list.cast();
-                    let start = ptr::with_exposed_provenance(address as usize);
-                    queue.inline(FAMILIES[F], draft, slice::from_raw_parts(start, length as usize))
-                },
-            )
+        match ((*wr).send_flags & !Flags::USUAL, (*wr).opcode & WITH_IMMEDIATE) {
+            (IBV_SEND_INLINE, 0) => post_lone::<F, T, false, SHORT>(qp, wr, bad),
+            (IBV_SEND_INLINE, _) => post_lone::<F, T, true, SHORT>(qp, wr, bad),
+            _ => post_any::<F, T>(qp, wr, bad),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_lone<
+    const F: usize,
+    const T: usize,
+    const IMMEDIATE: bool,
+    const INLINE: u32,
+>(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: Bad,
+) -> c_int {
+    // SAFETY: as for `lone`.
+    unsafe { lone::<F, T, IMMEDIATE, INLINE>(qp, wr, bad) }
+}
+
+/// # Safety
+/// As for [`usual`] and [`try_one`].
+#[inline(always)]
+unsafe fn lone<const F: usize, const T: usize, const IMMEDIATE: bool, const INLINE: u32>(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: Bad,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let Some(mut send) = sending(qp).lock_if_biased()
+            && try_one::<F, T, IMMEDIATE, INLINE>(&mut send.queue, &*wr, None)
         {
             return 0;
         }
-        cold_path();
-        post_any::<F, T>(qp, wr, bad)
+        post_after_looking::<F, T>(qp, wr, bad)
+    }
+}
+
+/// Goes on with a lone request that was not posted. Most often no slot was known to be free.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn post_after_looking<const F: usize, const T: usize>(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: Bad,
+) -> c_int {
+    // SAFETY: as for `usual`; the slot is not used.
+    unsafe {
+        let has_room_now = sending(qp).lock_if_biased().is_some_and(|mut send| {
+            send.queue.known_vacancy().is_none() && send.queue.look_ahead()
+        });
+        if has_room_now { post_usual::<F, T>(qp, wr, bad) } else { post_any::<F, T>(qp, wr, bad) }
     }
 }
 
@@ -154,63 +166,83 @@ pub(super) unsafe fn sending<'a>(qp: *mut ibv_qp) -> &'a BiasedLock<Sending> {
     unsafe { (*qp.cast::<Qp>()).send.as_ref().unwrap_unchecked() }
 }
 
-/// Posts a send or a write with the usual flags, whose data `fill` gives, alone or in a run. Does
-/// nothing if it is anything else or is refused.
+/// Posts a send or a write that has one entry, alone or in a run. It takes those with `IMMEDIATE` data
+/// or those without, and unless `INLINE` is 0 copies up to that many bytes. It does nothing if the
+/// request is anything else or is refused, or no slot is known to be free.
 ///
 /// # Safety
-/// The request is valid.
+/// The request is valid, and has the usual flags but for the one that `INLINE` stands for.
 #[inline(always)]
-unsafe fn try_one<const F: usize, const T: usize>(
+unsafe fn try_one<const F: usize, const T: usize, const IMMEDIATE: bool, const INLINE: u32>(
     queue: &mut SendQueue,
     wr: &ibv_send_wr,
     run: Option<&mut Run>,
-    fill: impl Fn(&SendQueue, &mut Draft) -> Result<(), Refusal>,
 ) -> bool {
     let (family, transport) = (FAMILIES[F], TRANSPORTS[T]);
-    // SAFETY: the draft does not leave this function.
-    let Some(slot) = (unsafe { queue.vacancy() }) else { return false };
+    let longest = if INLINE == 0 { i32::MAX as u32 } else { INLINE };
     // A macro, so that each operation gets its own straight code.
-    macro_rules! post {
-        ($operation:expr) => {{
-            let operation = $operation;
-            if !operation.opcode().suits(family, transport) {
-                return false;
-            }
-            let mut draft =
-                queue.start(slot, transport, operation, Flags(wr.send_flags & Flags::USUAL));
-            // SAFETY: the caller's promise.
-            if unsafe { address::<T>(&mut draft, wr) }.is_err() || fill(queue, &mut draft).is_err()
+    macro_rules! post_if {
+        ($opcode:ident => $operation:expr) => {
+            // One comparison covers two neighbouring members.
+            if transport != Transport::Raw
+                && $operation.opcode().suits(family, transport)
+                && join(wr.num_sge as u32, wr.opcode) == join(1, $opcode)
             {
-                cold_path();
-                return false;
+                // SAFETY: the caller's promise, and the draft does not leave this block.
+                unsafe {
+                    let entry = wr.sg_list.cast::<Sge>();
+                    if entry.is_null() || (*entry).length.wrapping_sub(1) >= longest {
+                        cold_path();
+                        return false;
+                    }
+                    let Some(slot) = queue.known_vacancy() else { return false };
+                    let flags = Flags(wr.send_flags & Flags::USUAL);
+                    let mut draft = queue.start(slot, transport, $operation, flags);
+                    if address::<T>(&mut draft, wr).is_err()
+                        || fill::<F, INLINE>(queue, &mut draft, &*entry).is_err()
+                    {
+                        cold_path();
+                        return false;
+                    }
+                    queue.accept(&draft, wr.wr_id);
+                    match run {
+                        Some(run) => queue.extend(family, run, &draft),
+                        None => queue.post(family, &draft),
+                    }
+                    return true;
+                }
             }
-            queue.accept(&draft, wr.wr_id);
-            match run {
-                Some(run) => run.publish(family, queue.seal(family, draft)),
-                None => queue.post(family, draft),
-            }
-            true
-        }};
+        };
     }
-    // A few predictable tests cost less than a jump through a table.
-    let opcode = wr.opcode;
-    if transport == Transport::Raw {
-        false
-    } else if opcode & 1 == 0 {
-        match opcode {
-            IBV_WR_SEND => post!(Operation::Send),
-            IBV_WR_RDMA_WRITE => post!(Operation::Write(remote(wr))),
-            _ => false,
-        }
+    if IMMEDIATE {
+        post_if!(IBV_WR_RDMA_WRITE_WITH_IMM => Operation::WriteWithImmediate(remote(wr), wr.imm_data));
+        post_if!(IBV_WR_SEND_WITH_IMM => Operation::SendWithImmediate(wr.imm_data));
     } else {
-        match opcode {
-            IBV_WR_SEND_WITH_IMM => post!(Operation::SendWithImmediate(wr.imm_data)),
-            IBV_WR_RDMA_WRITE_WITH_IMM => {
-                post!(Operation::WriteWithImmediate(remote(wr), wr.imm_data))
-            }
-            _ => false,
-        }
+        post_if!(IBV_WR_SEND => Operation::Send);
+        post_if!(IBV_WR_RDMA_WRITE => Operation::Write(remote(wr)));
     }
+    cold_path();
+    false
+}
+
+/// # Safety
+/// Unless `INLINE` is 0, the entry names from 1 to that many bytes of the program's own memory.
+#[inline(always)]
+unsafe fn fill<const F: usize, const INLINE: u32>(
+    queue: &SendQueue,
+    draft: &mut Draft,
+    entry: &Sge,
+) -> Result<(), Refusal> {
+    if INLINE == 0 {
+        return queue.gather_one(draft, entry.ordinary_segment());
+    }
+    let (start, length) = (ptr::with_exposed_provenance(entry.address as usize), entry.length);
+    // SAFETY: the caller's promise.
+    let payload = unsafe {
+        std::hint::assert_unchecked(length.wrapping_sub(1) < INLINE);
+        slice::from_raw_parts(start, length as usize)
+    };
+    queue.inline(FAMILIES[F], draft, payload)
 }
 
 #[inline(never)]
@@ -244,39 +276,56 @@ unsafe fn post_list<const F: usize, const T: usize>(
     queue: &mut SendQueue,
     first: *mut ibv_send_wr,
 ) -> Result<(), (Refusal, *mut ibv_send_wr)> {
-    let (family, mut run, mut next) = (FAMILIES[F], queue.run(), first);
-    // SAFETY: the caller's promise; each draft is published before the next is begun.
-    unsafe {
-        while let Some(wr) = next.as_ref() {
-            let is_usual = wr.send_flags & !Flags::USUAL == 0
-                && has_one_entry(wr)
-                && try_gather::<F, T>(queue, wr, Some(&mut run));
-            if !is_usual {
+    let (family, mut next) = (FAMILIES[F], first);
+    // SAFETY: the run ends with this function.
+    let (mut run, mut is_self_contained) = (unsafe { queue.run() }, false);
+    // SAFETY: the caller's promise; each draft joins the run before the next is begun.
+    let outcome = unsafe {
+        loop {
+            let Some(wr) = next.as_ref() else { break Ok(()) };
+            if wr.send_flags & !Flags::USUAL != 0
+                || !try_one::<F, T, false, 0>(queue, wr, Some(&mut run))
+            {
                 cold_path();
-                match draft_of::<F, T>(queue, wr) {
-                    Ok(draft) if next == first && wr.next.is_null() => {
-                        queue.post(family, draft);
-                        return Ok(());
-                    }
-                    Ok(draft) => run.publish(family, queue.seal(family, draft)),
-                    Err(refusal) => {
-                        queue.ring(family, run);
-                        return Err((refusal, next));
-                    }
+                let mut copy = run;
+                match add_any::<F, T>(queue, wr, &mut copy) {
+                    Ok(latest) => (run, is_self_contained) = (copy, latest),
+                    Err(refusal) => break Err((refusal, next)),
                 }
             }
             next = wr.next;
         }
-    }
-    queue.ring(family, run);
-    Ok(())
+    };
+    queue.ring(family, run, is_self_contained);
+    outcome
+}
+
+/// Adds any request to a run, and says whether it is self-contained.
+///
+/// # Safety
+/// The request is valid.
+#[inline(never)]
+unsafe fn add_any<const F: usize, const T: usize>(
+    queue: &mut SendQueue,
+    wr: &ibv_send_wr,
+    run: &mut Run,
+) -> Result<bool, Refusal> {
+    // SAFETY: the caller's promise, and the draft does not leave this function.
+    let draft = unsafe {
+        if wr.send_flags & !Flags::USUAL == 0 && try_one::<F, T, true, 0>(queue, wr, Some(run)) {
+            return Ok(false);
+        }
+        draft_of::<F, T>(queue, wr)?
+    };
+    queue.extend(FAMILIES[F], run, &draft);
+    Ok(draft.is_self_contained())
 }
 
 /// Builds any request, and gives it its slot.
 ///
 /// # Safety
 /// The request is valid, and the draft is used only while the queue lives.
-#[inline(never)]
+#[inline(always)]
 unsafe fn draft_of<const F: usize, const T: usize>(
     queue: &mut SendQueue,
     wr: &ibv_send_wr,

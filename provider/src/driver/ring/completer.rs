@@ -97,14 +97,15 @@ pub(super) struct Found<'a> {
 
 /// The completing half of a work queue.
 #[derive(Debug)]
+#[repr(C)]
 pub struct Completer {
     pub(super) number: u32,
-    pub(super) is_send: bool,
     /// Tavor: the slot of the oldest send.
     oldest: u32,
     offset: u32,
     stride_log: u8,
     pub(super) traits: Traits,
+    pub(super) is_send: bool,
     ledger: Ledger,
     lane: Option<Lane>,
     /// Tavor: the ring whose links an error is followed along (T10).

@@ -4,7 +4,7 @@ use gilboa_doorbell::Vacancy;
 use gilboa_wqe::address::DatagramSegment;
 use gilboa_wqe::segment::{self, Bind};
 use gilboa_wqe::send::{self, Opcode, Shape};
-use gilboa_wqe::{CHUNK, Family, UNIT, join};
+use gilboa_wqe::{CHUNK, Family, UNIT, join, pair};
 
 /// How a request is to be carried out, by the bits of `ibv_send_flags`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -73,17 +73,22 @@ pub struct Draft {
     pub(super) slot: Vacancy<CHUNK>,
     pub(super) opcode: Opcode,
     pub(super) units: u32,
-    /// The card needs nothing more from memory to start it, so BlueFlame saves it a fetch (X9).
     pub(super) self_contained: bool,
-    pub(super) fence: bool,
+    /// Its shape, but for the size.
+    pub(super) head: Shape,
     /// Nearly all on its queue reach into a second chunk, so it is not worth asking.
     pub(super) is_datagram: bool,
     /// The flags and the immediate word, in memory order.
-    pub(super) flags: u32,
-    pub(super) immediate: u32,
+    pub(super) control: u64,
 }
 
 impl Draft {
+    /// Whether the card needs nothing more from memory to start it (X9).
+    #[inline(always)]
+    pub fn is_self_contained(&self) -> bool {
+        self.self_contained
+    }
+
     /// The index of its slot.
     #[inline(always)]
     pub fn index(&self) -> u32 {
@@ -99,20 +104,20 @@ impl Draft {
     /// Asks for a completion after all.
     #[inline(always)]
     pub fn signal(&mut self, family: Family) {
-        self.flags |= send::completion_flag(family).to_be();
+        self.control |= pair(send::completion_flag(family), 0);
     }
 
     /// Names the SRQ that receives an XRC request (X22).
     #[inline(always)]
     pub fn set_remote_srq(&mut self, number: u32) {
-        self.flags = self.flags & 0xffu32.to_be() | send::remote_srq(number).to_be();
+        self.control = self.control & pair(0xff, !0) | pair(send::remote_srq(number), 0);
     }
 
     /// Repeats a raw frame's destination in the control segment, for loopback (X27).
     #[inline(always)]
-    pub fn set_destination_mac(&mut self, [a, b, rest @ ..]: [u8; 6]) {
-        self.flags = self.flags & 0xffffu32.to_be() | u32::from_ne_bytes([a, b, 0, 0]);
-        self.immediate = u32::from_ne_bytes(rest);
+    pub fn set_destination_mac(&mut self, [a, b, c, d, e, f]: [u8; 6]) {
+        self.control =
+            self.control & pair(0xffff, 0) | u64::from_ne_bytes([a, b, 0, 0, c, d, e, f]);
     }
 
     /// Writes the segments that come before the data. All lie in the first chunk.
@@ -127,12 +132,12 @@ impl Draft {
         };
         match operation {
             Operation::Send => {}
-            Operation::SendWithImmediate(immediate) => self.immediate = immediate,
-            Operation::SendWithInvalidate(key) => self.immediate = key.to_be(),
+            Operation::SendWithImmediate(immediate) => self.control |= join(0, immediate),
+            Operation::SendWithInvalidate(key) => self.control |= join(0, key.to_be()),
             Operation::Write(target) | Operation::Read(target) => append(remote(target)),
             Operation::WriteWithImmediate(target, immediate) => {
                 append(remote(target));
-                self.immediate = immediate;
+                self.control |= join(0, immediate);
             }
             Operation::CompareSwap { remote: target, compare, swap } => {
                 append(remote(target));
@@ -147,25 +152,25 @@ impl Draft {
                 for segment in bind.segments() {
                     append(segment);
                 }
-                self.flags |= send::STRONG_ORDER.to_be();
+                self.control |= pair(send::STRONG_ORDER, 0);
             }
             Operation::LocalInvalidate(key) => {
                 for segment in segment::invalidate(key) {
                     append(segment);
                 }
-                self.flags |= send::STRONG_ORDER.to_be();
+                self.control |= pair(send::STRONG_ORDER, 0);
             }
         }
     }
 
     #[inline(always)]
     pub(super) fn shape(&self) -> Shape {
-        Shape::new(self.opcode, self.fence, self.units)
+        self.head.sized(self.units)
     }
 
     /// Writes the part of the first unit that hands nothing over.
     #[inline(always)]
     pub(super) fn write_flags(&self) {
-        self.slot.span().write(8, [join(self.flags, self.immediate)]);
+        self.slot.span().write(8, [self.control]);
     }
 }

@@ -10,10 +10,12 @@
 mod completer;
 mod completion;
 mod draft;
+mod headroom;
 mod payload;
 mod reader;
 mod receive;
 mod refusal;
+mod run;
 mod scatter;
 mod send;
 mod shared;
@@ -29,8 +31,9 @@ pub use draft::{Draft, Flags, Operation, Remote};
 pub use reader::{Head, Sink};
 pub use receive::{ReceiveQueue, ReceiveRun, Receives};
 pub use refusal::Refusal;
+pub use run::Run;
 pub use scatter::{Lists, Scatter, Short, Single};
-pub use send::{Ready, Run, SendQueue};
+pub use send::SendQueue;
 pub use shared::{SharedHalf, SharedQueue};
 pub use streak::InRing;
 
@@ -39,14 +42,15 @@ use gilboa_wqe::signal::Named;
 
 /// How a queue gets the card's attention.
 #[derive(Clone, Debug)]
+#[repr(C)]
 pub struct Bell {
-    /// The number by which the card knows the queue.
-    pub number: u32,
     named: Named,
-    /// Its doorbell record.
-    pub record: Record,
     /// Its context's registers.
     pub uar: Uar,
+    /// Its doorbell record.
+    pub record: Record,
+    /// The number by which the card knows the queue.
+    pub number: u32,
 }
 
 impl Bell {

@@ -3,7 +3,7 @@
 use std::hint::cold_path;
 use std::ops::ControlFlow;
 
-use gilboa_doorbell::{Cursor, Walk, barrier};
+use gilboa_doorbell::{Span, Walk, barrier};
 use gilboa_wqe::Family;
 use gilboa_wqe::cqe::{self, Cqe, OWNER, OWNER_OFFSET};
 
@@ -49,7 +49,7 @@ impl CompletionRing {
     #[inline(always)]
     pub fn head(&self, family: Family) -> Option<Head> {
         debug_assert_eq!(family, self.family);
-        head(family, &self.cursor)
+        head(family, self.cursor.here(), self.cursor.parity())
     }
 
     /// A guess at whether the entry after the next has been written too.
@@ -134,7 +134,7 @@ impl CompletionRing {
         debug_assert_eq!(family, self.family);
         let mut reader =
             Reader { family, ids: S::IDS, only_oldest: false, walk: self.cursor.walk() };
-        while let Some(head) = head(family, reader.walk.cursor()) {
+        while let Some(head) = head(family, reader.walk.here(), reader.walk.parity()) {
             let like = reader.likeness(head);
             // Each usual kind gets a loop of its own.
             let flow = if reader.entry(like).is_error() {
@@ -167,10 +167,10 @@ impl CompletionRing {
 
 /// The owner byte is loaded alone, first (C2).
 #[inline(always)]
-fn head(family: Family, cursor: &Cursor<{ cqe::BYTES }>) -> Option<Head> {
+fn head(family: Family, entry: Span<'_>, parity: u8) -> Option<Head> {
     // X15
-    let valid = if family == Family::ConnectX { cursor.parity() } else { 0 };
-    let last = cursor.here().load_u8(OWNER_OFFSET);
+    let valid = if family == Family::ConnectX { parity } else { 0 };
+    let last = entry.load_u8(OWNER_OFFSET);
     if (last ^ valid) & OWNER != 0 {
         return None;
     }

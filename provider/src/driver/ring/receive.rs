@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gilboa_doorbell::{Ledger, Pages, Producer, Ring, Span, barrier};
+use gilboa_doorbell::{Ledger, Mark, Pages, Producer, Ring, Span, barrier};
 use gilboa_wqe::geometry::Extent;
 use gilboa_wqe::receive::{self, MAX_PER_DOORBELL, list_offset};
 use gilboa_wqe::{Family, UNIT, signal};
@@ -135,7 +135,7 @@ impl ReceiveQueue {
 
     /// Empties the queue of a QP that has gone to RESET (C14).
     pub fn reset(&mut self) {
-        self.producer.reset();
+        self.producer.rewind(Mark::default());
         self.bell.record.announce(0);
     }
 
@@ -172,7 +172,13 @@ impl Receives for ReceiveQueue {
         debug_assert_eq!(family, self.family);
         list.check(&mut self.lists)?;
         // SAFETY: the slot does not leave this method.
-        let Some(slot) = (unsafe { self.producer.vacancy() }) else {
+        let mut slot = unsafe { self.producer.vacancy() };
+        if slot.is_none() {
+            self.producer.look_ahead(u32::MAX);
+            // SAFETY: as above.
+            slot = unsafe { self.producer.vacancy() };
+        }
+        let Some(slot) = slot else {
             return Err(Refusal::Full { capacity: self.producer.capacity() });
         };
         self.producer.fill(&slot, *id);
@@ -182,7 +188,7 @@ impl Receives for ReceiveQueue {
         if sized {
             slot.span().store_u32(receive::SIZE_OFFSET, receive::successor(0));
             barrier::stores_before_stores();
-            let previous = self.producer.link_to(&slot);
+            let previous = self.producer.link_to(slot.lead());
             previous.span().store_u32(receive::SIZE_OFFSET, receive::successor(units));
         }
 

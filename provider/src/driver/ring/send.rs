@@ -1,95 +1,33 @@
 //! The posting half of a send queue.
 //!
-//! Posting is build, then publish. A [`Draft`] is built, accepted and sealed. It is then [`Ready`]: one
-//! store hands it to the card, which cannot take it before.
+//! Posting is build, then publish. A [`Draft`] is built in its slot, and then one store hands it to the
+//! card, which cannot take it before.
 
 use std::sync::Arc;
 
 use gilboa_doorbell::{BlueFlame, Lead, Ledger, Mark, Pages, Producer, Ring, Span, Vacancy};
 use gilboa_wqe::address::DATAGRAM_UNITS;
 use gilboa_wqe::geometry::{Capacity, Extent, headroom};
-use gilboa_wqe::send::{self, AS_DOORBELL, MAX_UNITS, Shape};
-use gilboa_wqe::{CHUNK, Family, Transport, UNIT, pair, signal};
+use gilboa_wqe::send::{self, AS_DOORBELL, Shape};
+use gilboa_wqe::{CHUNK, Family, Transport, UNIT, join, pair, signal};
 
+use super::headroom::{Headroom, stamp};
 use super::{Bell, Draft, Flags, Operation, Refusal};
 
-/// A WQE that lacks only the word that hands it over.
-#[derive(Clone, Copy, Debug)]
-#[must_use = "the card does not see it until it is published"]
-pub struct Ready {
-    own: Lead,
-    /// The word goes into the WQE itself on ConnectX (X1), else into this, its predecessor (T6).
-    previous: Lead,
-    word: u64,
-    /// No `bool`, so that an `Option` of this is told by `own`, which costs no further register.
-    self_contained: u8,
-}
-
-impl Ready {
-    /// Asks for a completion after all.
-    #[inline(always)]
-    pub fn signal(&self, family: Family) {
-        let unit = self.own.span();
-        unit.store_u32(8, unit.load_u32(8) | send::completion_flag(family).to_be());
-    }
-
-    #[inline(always)]
-    fn publish(self, family: Family, extra: u64) {
-        if family == Family::Tavor {
-            // T5
-            self.own.span().store_u64(0, 0);
-        }
-        let holder = if family == Family::ConnectX { self.own } else { self.previous };
-        holder.span().hand_over(0, self.word | extra);
-    }
-}
-
-/// The WQEs from some place on, for which the doorbell is still to be rung.
-#[derive(Clone, Copy, Debug)]
-#[must_use = "the card does not look at a run until it is rung"]
-pub struct Run {
-    start: Mark,
-    /// Tavor: the link to the first of them, or 0.
-    first: u64,
-}
-
-impl Run {
-    /// A run that is never used.
-    pub const NONE: Self = Self { start: Mark::START, first: 0 };
-
-    /// How many requests came before it.
-    #[inline(always)]
-    pub fn start(&self) -> u32 {
-        self.start.counter()
-    }
-
-    /// Publishes the next of its WQEs.
-    #[inline(always)]
-    pub fn publish(&mut self, family: Family, ready: Ready) {
-        // T5: only Arbel counts every WQE as a doorbell.
-        if family == Family::Tavor && self.first == 0 {
-            self.first = ready.word;
-            return ready.publish(family, AS_DOORBELL);
-        }
-        ready.publish(family, if family == Family::Arbel { AS_DOORBELL } else { 0 });
-    }
-}
-
-/// The posting half of a send queue.
+/// The posting half of a send queue. What every post needs comes first, to span few cache lines.
 #[derive(Debug)]
+#[repr(C)]
 pub struct SendQueue {
-    producer: Producer<CHUNK>,
     /// The flags word for each combination of signalled and solicited, in memory order.
     flags: [u32; 4],
-    pub(super) limits: Limits,
+    pub(super) producer: Producer<CHUNK>,
     offset: u32,
-    headroom: u32,
-    /// ConnectX: for how many more posts a WQE that enters the headroom may have used a second chunk.
-    unstamped: u32,
+    headroom: Headroom,
     bell: Bell,
-    blueflame: Option<Arc<BlueFlame>>,
+    pub(super) limits: Limits,
     family: Family,
     checksums: bool,
+    blueflame: Option<Arc<BlueFlame>>,
 }
 
 /// The most that one queue takes.
@@ -130,8 +68,7 @@ impl SendQueue {
                 inline: capacity.inline,
             },
             offset: extent.offset,
-            headroom: headroom(family, extent.stride),
-            unstamped: 0,
+            headroom: Headroom::new(headroom(family, extent.stride)),
             bell,
             blueflame,
             family,
@@ -163,7 +100,8 @@ impl SendQueue {
 
     /// Empties the queue of a QP that has gone to RESET (C14, X2).
     pub fn reset(&mut self) {
-        self.producer.reset();
+        self.producer.rewind(Mark::default());
+        self.headroom = Headroom::new(headroom(self.family, self.producer.ring().stride()));
         self.producer.set_capacity(0);
         self.bell.record.announce(0);
         Self::clear(self.family, self.producer.ring(), self.offset);
@@ -195,14 +133,40 @@ impl SendQueue {
         self.producer.filled(age)
     }
 
-    /// The next slot, if it is free.
+    /// The next slot, if it is known to be free.
     ///
     /// # Safety
     /// The slot, and what comes of it, is used only with this queue and while it lives.
     #[inline(always)]
-    pub unsafe fn vacancy(&mut self) -> Option<Vacancy<CHUNK>> {
+    pub unsafe fn known_vacancy(&self) -> Option<Vacancy<CHUNK>> {
         // SAFETY: the caller's promise.
         unsafe { self.producer.vacancy() }
+    }
+
+    /// Gets the next slots ready, and says whether any is free.
+    #[cold]
+    #[inline(never)]
+    pub fn look_ahead(&mut self) -> bool {
+        let most = self.headroom.plan(self.producer.ring(), self.accepted());
+        let free = self.producer.look_ahead(most);
+        self.headroom.keep(self.producer.ring(), free.clone());
+        !free.is_empty()
+    }
+
+    /// The next slot, if it is free.
+    ///
+    /// # Safety
+    /// As for [`Self::known_vacancy`].
+    #[inline(always)]
+    pub unsafe fn vacancy(&mut self) -> Option<Vacancy<CHUNK>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some(slot) = self.known_vacancy() {
+                return Some(slot);
+            }
+            self.look_ahead();
+            self.known_vacancy()
+        }
     }
 
     /// Why there is no [vacancy](Self::vacancy).
@@ -241,7 +205,7 @@ impl SendQueue {
             return Err(Refusal::NoChecksums);
         }
         let mut draft = self.start(slot, transport, operation, Flags(flags));
-        draft.flags |= u32::from(checksums) * send::CHECKSUMS.to_be();
+        draft.control |= pair(u32::from(checksums) * send::CHECKSUMS, 0);
         Ok(draft)
     }
 
@@ -260,17 +224,16 @@ impl SendQueue {
             opcode: operation.opcode(),
             units: if transport == Transport::Ud { 1 + DATAGRAM_UNITS } else { 1 },
             self_contained: false,
-            fence: flags & Flags::FENCE != 0,
+            head: Shape::new(operation.opcode(), flags & Flags::FENCE != 0),
             is_datagram: transport == Transport::Ud,
-            flags: self.flags[(flags >> 1 & 3) as usize],
-            immediate: 0,
+            control: join(self.flags[(flags >> 1 & 3) as usize], 0),
         };
         draft.describe(operation);
         draft
     }
 
     /// Gives the latest draft its slot, and its completion the `id`. Before the next is begun, it must
-    /// be [posted](Self::post), [sealed](Self::seal) or [abandoned](Self::abandon).
+    /// be [posted](Self::post), [added](Self::extend) to a run, or abandoned with it.
     #[inline(always)]
     pub fn accept(&mut self, draft: &Draft, id: u64) {
         self.producer.fill(&draft.slot, id);
@@ -284,161 +247,79 @@ impl SendQueue {
 
     /// Publishes the latest draft and rings for it alone, through BlueFlame if that helps.
     #[inline(always)]
-    pub fn post(&mut self, family: Family, draft: Draft) {
-        let ready = self.prepare(family, &draft);
-        self.send_alone(
-            family,
-            ready,
-            (draft.shape(), draft.units),
-            draft.slot.span(),
-            self.producer.counter_of(&draft.slot),
-        );
-        self.keep_headroom(family, &draft);
-    }
-
-    /// Starts a run, to which all drafts belong until it is [rung](Self::ring) or abandoned.
-    #[inline(always)]
-    pub fn run(&self) -> Run {
-        Run { start: self.producer.mark(), first: 0 }
-    }
-
-    /// Completes the latest draft, for its run to [publish](Run::publish) in turn.
-    #[inline(always)]
-    pub fn seal(&mut self, family: Family, draft: Draft) -> Ready {
-        let ready = self.prepare(family, &draft);
-        self.keep_headroom(family, &draft);
-        ready
-    }
-
-    /// Like [`Self::post`], for the latest draft once it is sealed, if it is all of its run.
-    #[inline(always)]
-    pub fn post_sealed(&self, family: Family, ready: Ready) {
-        let counter = self.accepted().wrapping_sub(1);
-        let wqe = self.producer.ring().wrapped(counter);
-        let shape = Shape::within(ready.word);
-        self.send_alone(family, ready, (shape, shape.units()), wqe, counter);
-    }
-
-    /// Rings the doorbell for a run whose WQEs are all published, unless it has none.
-    #[inline(always)]
-    pub fn ring(&self, family: Family, run: Run) {
-        let (mut before, end) = (run.start(), self.accepted());
-        while before != end {
-            let mut count = end.wrapping_sub(before);
-            let mut first = run.first;
-            if family == Family::Arbel {
-                // A3
-                count = count.min(signal::MAX_PER_SEND_DOORBELL);
-                first = self.producer.ring().wrapped(before.wrapping_sub(1)).load_u64(0);
-            }
-            self.ring_for(family, first, Shape::within(first), before, count);
-            before = before.wrapping_add(count);
-        }
-    }
-
-    /// Takes back a run of which nothing is published. Its chunks must look unwritten again (X4).
-    pub fn abandon(&mut self, run: Run) {
-        if self.family == Family::ConnectX {
-            let (ring, count) = (self.producer.ring(), self.accepted().wrapping_sub(run.start()));
-            (0..count)
-                .for_each(|step| stamp(ring.wrapped(run.start().wrapping_add(step)), usize::MAX));
-            self.unstamped = ring.slots();
-        }
-        self.producer.rewind(run.start);
-    }
-
-    #[inline(always)]
-    fn prepare(&mut self, family: Family, draft: &Draft) -> Ready {
-        draft.write_flags();
-        let own = draft.slot.lead();
-        let (previous, word) = match family {
-            Family::ConnectX => (own, send::ownership(self.producer.parity(), draft.shape())),
-            _ => {
-                let link = send::link(self.offset + draft.slot.offset(), draft.shape());
-                (self.producer.link_to(&draft.slot), link)
-            }
-        };
-        Ready { own, previous, word, self_contained: draft.self_contained.into() }
-    }
-
-    #[inline(always)]
-    fn send_alone(
-        &self,
-        family: Family,
-        ready: Ready,
-        (shape, units): (Shape, u32),
-        wqe: Span<'_>,
-        counter: u32,
-    ) {
-        let bytes = units * UNIT as u32;
-        if family != Family::ConnectX {
-            ready.publish(family, AS_DOORBELL);
-        } else if ready.self_contained != 0
-            && let Some(register) = &self.blueflame
-            && let Some(flame) = register.fit(wqe, bytes)
-        {
-            ready.publish(family, send::blueflame_identity(counter, self.bell.named));
-            return flame.send();
+    pub fn post(&mut self, family: Family, draft: &Draft) {
+        let (word, before) = (self.word_for(family, draft), self.producer.counter_of(&draft.slot));
+        if family == Family::ConnectX {
+            self.release(
+                draft.slot.span(),
+                word,
+                before,
+                draft.self_contained.then_some(draft.units),
+            );
         } else {
-            ready.publish(family, 0);
+            link(family, self.producer.link_to(draft.slot.lead()), draft, word | AS_DOORBELL);
+            self.ring_mthca(family, word, draft.shape(), before, 1);
         }
-        self.ring_for(family, ready.word, shape, counter, 1);
+    }
+
+    /// Completes the latest draft but for the word that hands it over, and returns that.
+    #[inline(always)]
+    pub(super) fn word_for(&mut self, family: Family, draft: &Draft) -> u64 {
+        draft.write_flags();
+        if family != Family::ConnectX {
+            return send::link(self.offset + draft.slot.offset(), draft.shape());
+        }
+        if draft.is_datagram || draft.units as usize * UNIT > CHUNK {
+            self.headroom.saw_long = true;
+        }
+        send::ownership(self.producer.parity(), draft.shape())
+    }
+
+    /// ConnectX: hands over the WQE after the first `before`, and rings. Given its `units`, BlueFlame
+    /// takes the doorbell's place if they fit (X9).
+    #[inline(always)]
+    pub(super) fn release(&self, wqe: Span<'_>, word: u64, before: u32, units: Option<u32>) {
+        if let Some(units) = units
+            && let Some(register) = &self.blueflame
+            && let Some(flame) = register.fit(wqe, units * UNIT as u32)
+        {
+            wqe.hand_over(0, word | send::blueflame_identity(before, self.bell.named));
+            return flame.send();
+        }
+        wqe.hand_over(0, word);
+        self.bell
+            .uar
+            .ring_32::<{ signal::CONNECTX_SEND_REGISTER }>(signal::connectx_send(self.bell.named));
     }
 
     /// Rings for `count` WQEs after the first `before`. `link` and `shape` are the first one's.
     #[inline(always)]
-    fn ring_for(&self, family: Family, link: u64, shape: Shape, before: u32, count: u32) {
+    pub(super) fn ring_mthca(
+        &self,
+        family: Family,
+        link: u64,
+        shape: Shape,
+        before: u32,
+        count: u32,
+    ) {
         let Bell { named, record, uar, .. } = &self.bell;
-        let doorbell = match family {
-            Family::ConnectX => {
-                let doorbell = signal::connectx_send(*named);
-                return uar.ring_32::<{ signal::CONNECTX_SEND_REGISTER }>(doorbell);
-            }
-            Family::Tavor => signal::tavor_send(link, shape, *named),
+        let doorbell = if family == Family::Tavor {
+            signal::tavor_send(link, shape, *named)
+        } else {
             // A2
-            Family::Arbel => {
-                record.announce(signal::queue_record(before.wrapping_add(count)));
-                signal::arbel_send(before, count, shape, *named)
-            }
+            record.announce(signal::queue_record(before.wrapping_add(count)));
+            signal::arbel_send(before, count, shape, *named)
         };
         uar.ring_64::<{ signal::SEND_REGISTER }>(doorbell);
     }
-
-    /// Stamps the WQE that this one brings within the card's reach (X3). Only the chunks that it used
-    /// last time need that (X4), so after a lap of short WQEs its memory is not even touched.
-    #[inline(always)]
-    fn keep_headroom(&mut self, family: Family, draft: &Draft) {
-        if family != Family::ConnectX {
-            return;
-        }
-        let ring = self.producer.ring();
-        match (draft.is_datagram, draft.units as usize * UNIT > CHUNK) {
-            (true, _) => {}
-            (_, true) => self.unstamped = ring.slots(),
-            _ if self.unstamped != 0 => {
-                std::hint::cold_path();
-                self.unstamped -= 1;
-            }
-            _ => return,
-        }
-        let wqe = ring.wrapped(draft.slot.index() + self.headroom);
-        if wqe.length() == 2 * CHUNK {
-            wqe.store_u32(CHUNK, send::STAMP);
-        } else {
-            std::hint::cold_path();
-            stamp(wqe, (u32::from(wqe.load_u8(7)) & MAX_UNITS) as usize * UNIT);
-        }
-    }
 }
 
-/// Marks the chunks after the first, within the first `used` bytes, as unwritten (X4).
+/// Tavor and Arbel: hands over a WQE by a word in its predecessor (T6).
 #[inline(always)]
-fn stamp(wqe: Span<'_>, used: usize) {
-    let mut chunk = CHUNK;
-    while chunk < used
-        && let Some(word) = wqe.get(chunk, 4)
-    {
-        word.store_u32(0, send::STAMP);
-        chunk += CHUNK;
+pub(super) fn link(family: Family, previous: Lead, draft: &Draft, word: u64) {
+    if family == Family::Tavor {
+        // T5
+        draft.slot.span().store_u64(0, 0);
     }
+    previous.span().hand_over(0, word);
 }

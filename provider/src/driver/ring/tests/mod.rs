@@ -199,6 +199,11 @@ impl Pair {
         unsafe { self.send.begin((self.send.family(), Transport::Rc), operation, Flags(flags)) }
     }
 
+    fn run(&self) -> Run {
+        // SAFETY: no test keeps a run for longer than its pair.
+        unsafe { self.send.run() }
+    }
+
     fn accepted(&mut self, operation: Operation, flags: u32) -> Draft {
         let draft = self.draft(operation, flags).unwrap();
         self.send.accept(&draft, 0);
@@ -209,7 +214,7 @@ impl Pair {
         let (family, mut draft) = (self.send.family(), self.draft(Operation::Send, 0)?);
         self.send.gather(family, &mut draft, &[ENTRY])?;
         self.send.accept(&draft, id);
-        self.send.post(family, draft);
+        self.send.post(family, &draft);
         Ok(())
     }
 

@@ -7,7 +7,7 @@ fn post_fenced_write(pair: &mut Pair) {
     let operation = Operation::WriteWithImmediate(remote, 0xfeed_f00d_u32.to_be());
     let mut draft = pair.accepted(operation, Flags::SIGNALLED | Flags::FENCE);
     pair.send.gather(pair.send.family(), &mut draft, &[ENTRY]).unwrap();
-    pair.send.post(pair.send.family(), draft);
+    pair.send.post(pair.send.family(), &draft);
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn blueflame_gets_whole_blocks_in_alternate_halves_of_each_qps_own_register() {
         let pair = &mut pairs[which];
         let mut draft = pair.accepted(Operation::Send, 0);
         pair.send.inline(Family::ConnectX, &mut draft, b"12345").unwrap();
-        pair.send.post(Family::ConnectX, draft);
+        pair.send.post(Family::ConnectX, &draft);
         let copy = card.register(page_size() + which * 512 + counter as usize * 256, 16);
         assert_eq!(copy[..5], [counter << 8 | 0x0a, pair.number << 8 | 2, 0, 0, 0x8000_0005]);
         assert_eq!(copy, words(pair.send_slot(counter), 16));
@@ -112,25 +112,25 @@ fn the_headroom_stays_stamped_whatever_was_posted_before() {
             card.pair(1, Transport::Rc, Capacity { sends: 40, inline, ..Default::default() });
         let (slots, stride, mut posted) = (pair.layout.send.slots, pair.layout.send.stride, 0);
         for round in 0..200 {
-            let (mut run, mut sealed) = (pair.send.run(), Vec::new());
+            let (mut run, mut drafts) = (pair.run(), Vec::new());
             // Some stretches have only WQEs of one chunk, after which no stamping is needed.
             let longest = if round % 50 < 30 { inline as usize } else { 40 };
             for _ in 0..random.u32(1..=40) {
                 let mut draft = pair.accepted(Operation::Send, 0);
                 let bytes = vec![0x5a; random.usize(1..=longest)];
                 pair.send.inline(family, &mut draft, &bytes).unwrap();
-                sealed.push((pair.send.seal(family, draft), draft, bytes));
+                pair.send.extend(family, &mut run, &draft);
+                drafts.push((draft, bytes));
             }
             if random.u8(..4) == 0 {
                 pair.send.abandon(run);
             } else {
-                sealed.iter().for_each(|(ready, ..)| run.publish(family, *ready));
-                pair.send.ring(family, run);
-                for (_, draft, bytes) in &sealed {
+                pair.send.ring(family, run, false);
+                for (draft, bytes) in &drafts {
                     let wqe = pair.send_slot(draft.index());
                     assert_eq!(&inline_payload(family, wqe, 16, draft.units as usize), bytes);
                 }
-                posted += sealed.len() as u32;
+                posted += drafts.len() as u32;
                 card.complete(&pair, true, posted - 1);
                 card.poll();
             }
@@ -186,13 +186,13 @@ fn long_lists_are_rung_in_parts() {
 
     let mut card = Card::new(Family::Arbel, 16);
     let mut pair = card.rc(5, 512);
-    let mut run = pair.send.run();
+    let mut run = pair.run();
     for _ in 0..300 {
         let draft = pair.accepted(Operation::Send, 0);
-        run.publish(Family::Arbel, pair.send.seal(Family::Arbel, draft));
+        pair.send.extend(Family::Arbel, &mut run, &draft);
     }
 
-    pair.send.ring(Family::Arbel, run);
+    pair.send.ring(Family::Arbel, run, false);
     assert_eq!(card.register(0x10, 2), [45 << 24 | 255 << 8 | 0x0a, 0x501], "A3");
 }
 
@@ -239,13 +239,39 @@ fn one_entry_ends_its_list_also_where_a_longer_list_has_been() {
 fn a_run_that_fills_a_tavor_ring_is_rung_at_its_first_wqe_and_ends_at_its_last() {
     let mut card = Card::new(Family::Tavor, 16);
     let mut pair = card.rc(5, 3);
-    let mut run = pair.send.run();
-    let sealed = [(); 3].map(|()| {
+    let mut run = pair.run();
+    for _ in 0..3 {
         let draft = pair.accepted(Operation::Send, 0);
-        pair.send.seal(Family::Tavor, draft)
-    });
-    sealed.into_iter().for_each(|ready| run.publish(Family::Tavor, ready));
-    pair.send.ring(Family::Tavor, run);
+        pair.send.extend(Family::Tavor, &mut run, &draft);
+    }
+    pair.send.ring(Family::Tavor, run, false);
     assert_eq!(card.register(0x10, 2), [pair.layout.send.offset | 0x0a, 0x501]);
     assert_eq!(words(pair.send_slot(2), 2), [0, 0], "T5");
+}
+
+#[test]
+fn the_card_cannot_reach_a_run_before_it_is_rung() {
+    for family in FAMILIES {
+        let mut card = Card::new(family, 16);
+        let mut pair = card.rc(5, 8);
+        pair.post_send(0).unwrap();
+        let is_handed_over = |pair: &Pair| match family {
+            Family::ConnectX => words(pair.send_slot(1), 1)[0] >> 31 == 0,
+            _ => words(pair.send_slot(0), 2)[1] != 0,
+        };
+        for length in [0, 3, 2] {
+            let mut run = pair.run();
+            for _ in 0..length {
+                let draft = pair.accepted(Operation::Send, 0);
+                pair.send.extend(family, &mut run, &draft);
+                assert!(!is_handed_over(&pair), "{family:?}");
+            }
+            if length == 3 {
+                pair.send.abandon(run)
+            } else {
+                pair.send.ring(family, run, false)
+            }
+            assert_eq!(is_handed_over(&pair), length == 2, "{family:?}");
+        }
+    }
 }
