@@ -42,13 +42,14 @@ pub fn write_combining() {
     barrier!(x86: "sfence", arm: "dsb st");
 }
 
-/// Hides from the compiler how `pointer` was computed, or else it keeps all the parts in registers.
+/// Starts to fetch a cache line that will soon be read. Any address will do.
 #[inline(always)]
-pub(crate) fn folded(mut pointer: *mut u8) -> *mut u8 {
-    // SAFETY: it does nothing.
-    #[expect(clippy::pointers_in_nomem_asm_block, reason = "nothing is read through it")]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch never faults, and changes nothing.
     unsafe {
-        std::arch::asm!("/* {} */", inout(reg) pointer, options(nostack, preserves_flags, nomem, pure));
+        #[cfg(not(target_arch = "aarch64"))]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
     }
-    pointer
 }

@@ -3,8 +3,8 @@
 use crate::ring::ODD_LAP;
 use crate::{Ring, Span};
 
-/// A place that walks round a ring whose depth is a power of two, with no sum or check to make on
-/// looking at it. It shows the last `BYTES` of each slot.
+/// A place that walks round a ring whose depth and stride are powers of two, with no sum or check
+/// to make on looking at it. It shows the last `BYTES` of each slot.
 #[derive(Debug)]
 pub struct Cursor<const BYTES: usize> {
     here: *mut u8,
@@ -12,13 +12,18 @@ pub struct Cursor<const BYTES: usize> {
     stride: usize,
     passed: u32,
     parity: u8,
+    stride_log: u8,
     ring: Ring<BYTES>,
 }
 
-/// A cursor in use, whose place can stay in a register. The cursor is always up to date.
+/// A cursor in use, whose place stays in a register until this is dropped.
 #[derive(Debug)]
 pub struct Walk<'a, const BYTES: usize> {
     here: *mut u8,
+    end: *mut u8,
+    stride: usize,
+    /// Whether it counts each step, rather than measure them all at its end.
+    is_short: bool,
     cursor: &'a mut Cursor<BYTES>,
 }
 
@@ -31,7 +36,8 @@ impl<const BYTES: usize> Cursor<BYTES> {
         let stride = ring.stride() as usize;
         let here = Self::tail(&ring, passed).start();
         let end = ring.slot(u32::MAX).start().wrapping_add(2 * stride - BYTES);
-        let mut cursor = Self { here, end, stride, passed, parity: 0, ring };
+        let mut cursor =
+            Self { here, end, stride, passed, parity: 0, stride_log: stride.ilog2() as u8, ring };
         cursor.parity = cursor.parity_at(passed);
         cursor
     }
@@ -54,11 +60,13 @@ impl<const BYTES: usize> Cursor<BYTES> {
     }
 
     /// What it shows when it has passed `counter` slots.
+    #[inline]
     pub fn at(&self, counter: u32) -> Span<'_> {
         Self::tail(&self.ring, counter)
     }
 
     /// Its [parity](Self::parity) then.
+    #[inline]
     pub fn parity_at(&self, counter: u32) -> u8 {
         if counter & self.slots() == 0 { 0 } else { ODD_LAP }
     }
@@ -84,10 +92,10 @@ impl<const BYTES: usize> Cursor<BYTES> {
         (next != self.end).then(|| unsafe { Span::new(next, BYTES) })
     }
 
-    /// Gets ready to move.
+    /// Gets ready to move. It `is_short` if that is one step at most.
     #[inline(always)]
-    pub fn walk(&mut self) -> Walk<'_, BYTES> {
-        Walk { here: self.here, cursor: self }
+    pub fn walk(&mut self, is_short: bool) -> Walk<'_, BYTES> {
+        Walk { here: self.here, end: self.end, stride: self.stride, is_short, cursor: self }
     }
 }
 
@@ -108,15 +116,35 @@ impl<const BYTES: usize> Walk<'_, BYTES> {
     /// Moves to the next slot, and says whether that is the ring's first.
     #[inline(always)]
     pub fn advance(&mut self) -> bool {
-        let cursor = &mut *self.cursor;
-        self.here = self.here.wrapping_add(cursor.stride);
-        let wrapped = self.here == cursor.end;
-        if wrapped {
-            std::hint::cold_path();
-            self.here = cursor.ring.wrapped(0).start().wrapping_add(cursor.stride - BYTES);
-            cursor.parity ^= ODD_LAP;
+        self.here = self.here.wrapping_add(self.stride);
+        if self.is_short {
+            self.cursor.passed = self.cursor.passed.wrapping_add(1);
         }
-        (cursor.here, cursor.passed) = (self.here, cursor.passed.wrapping_add(1));
-        wrapped
+        if self.here != self.end {
+            return false;
+        }
+        std::hint::cold_path();
+        self.settle();
+        let cursor = &mut *self.cursor;
+        self.here = cursor.ring.wrapped(0).start().wrapping_add(cursor.stride - BYTES);
+        (cursor.here, cursor.parity) = (self.here, cursor.parity ^ ODD_LAP);
+        true
+    }
+
+    #[inline(always)]
+    fn settle(&mut self) {
+        let cursor = &mut *self.cursor;
+        if !self.is_short {
+            let steps = (self.here.addr() - cursor.here.addr()) >> cursor.stride_log;
+            cursor.passed = cursor.passed.wrapping_add(steps as u32);
+        }
+        cursor.here = self.here;
+    }
+}
+
+impl<const BYTES: usize> Drop for Walk<'_, BYTES> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.settle();
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release as Publish};
 
 use crate::sync::AtomicU64;
+use crate::words::Words;
 
 /// Frees what an id stands for, when its queue goes with the request unfinished. 0 stands for nothing.
 pub type Release = fn(u64);
@@ -38,7 +39,11 @@ pub struct Book<'a> {
 
 /// One slot's id.
 #[derive(Clone, Copy, Debug)]
-pub struct Entry<'a>(&'a AtomicU64);
+pub struct Entry<'a> {
+    words: *const AtomicU64,
+    slot: usize,
+    ledger: PhantomData<&'a Ledger>,
+}
 
 // SAFETY: the pointer is to atomics that a ledger owns.
 unsafe impl Send for Book<'_> {}
@@ -97,7 +102,12 @@ impl<'a> Book<'a> {
     #[inline(always)]
     pub fn entry(self, slot: u32) -> Option<Entry<'a>> {
         // SAFETY: a slot below `slots` is at most `last`.
-        (slot < self.slots).then(|| unsafe { self.entry_unchecked(slot as usize) })
+        if slot < self.slots {
+            Some(unsafe { self.entry_unchecked(slot as usize) })
+        } else {
+            std::hint::cold_path();
+            None
+        }
     }
 
     /// The entry that `counter` comes to, where the number of slots is a power of two.
@@ -111,8 +121,7 @@ impl<'a> Book<'a> {
     /// `slot` is at most `last`.
     #[inline(always)]
     pub(crate) unsafe fn entry_unchecked(self, slot: usize) -> Entry<'a> {
-        // SAFETY: there are `last + 1` ids after the count.
-        Entry(unsafe { &*self.words.add(1 + slot) })
+        Entry { words: self.words, slot, ledger: PhantomData }
     }
 
     #[inline(always)]
@@ -120,22 +129,18 @@ impl<'a> Book<'a> {
         self.words.wrapping_add(2 + self.last as usize).cast_mut()
     }
 
-    #[inline(always)]
-    fn count(self) -> &'a AtomicU64 {
-        // SAFETY: the ledger keeps its words alive.
-        unsafe { &*self.words }
-    }
-
     /// Poller: frees the slots of the first `count` requests. It has read their ids.
     #[inline(always)]
     pub fn retire(self, count: u32) {
-        self.count().store(count.into(), Publish);
+        // SAFETY: the ledger keeps its words alive.
+        unsafe { Words::set_count(self.words, count.into(), Publish) }
     }
 
     /// How many requests have left the queue in all.
     #[inline(always)]
     pub fn retired(self) -> u32 {
-        self.count().load(Acquire) as u32
+        // SAFETY: the ledger keeps its words alive.
+        unsafe { Words::count(self.words, Acquire) as u32 }
     }
 }
 
@@ -143,13 +148,15 @@ impl Entry<'_> {
     /// Poster: notes the request in a free slot.
     #[inline(always)]
     pub fn set(self, id: u64) {
-        self.0.store(id, Relaxed);
+        // SAFETY: an entry is made only for a slot that a live ledger has.
+        unsafe { Words::set(self.words, self.slot, id) }
     }
 
     /// Poller: the id.
     #[inline(always)]
     pub fn get(self) -> u64 {
-        self.0.load(Relaxed)
+        // SAFETY: as in `set`.
+        unsafe { Words::get(self.words, self.slot) }
     }
 
     /// Poller: like [`Self::get`], and leaves 0, so that an id that owns something has one owner.

@@ -18,6 +18,7 @@ mod shared;
 mod span;
 mod sync;
 mod uar;
+mod words;
 
 pub use blueflame::{BlueFlame, BlueFlamePage, Flame};
 pub use cells::{CELL_PAGE, Cell, CellPage, Cells};
@@ -27,7 +28,7 @@ pub use lock::{BiasedLock, Guard, Held, Visit};
 pub use pages::{ForkGuard, Pages, page_size};
 pub use producer::{Lead, Mark, Producer, Vacancy};
 pub use record::Record;
-pub use returns::{Lane, Returns, Supply};
+pub use returns::{Giver, Lane, Returns, Supply};
 pub use ring::Ring;
 pub use shared::{Claim, SharedProducer};
 pub use span::Span;

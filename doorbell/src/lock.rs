@@ -218,7 +218,11 @@ impl<T> Guard<'_, T> {
     /// Keeps the lock held until [`Held::release`].
     #[inline(always)]
     pub fn hold(self) -> Held {
-        Held(std::mem::ManuallyDrop::new(self).flag().into())
+        let guard = std::mem::ManuallyDrop::new(self);
+        // Or else the flag's address is computed before it is needed, also where it is not.
+        let flags = sync::folded(guard.lock.flags.as_ptr().cast_mut());
+        // SAFETY: it is one of the flags, as in `flag`.
+        Held(unsafe { NonNull::new_unchecked(flags.add(guard.flag)) })
     }
 }
 

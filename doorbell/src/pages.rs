@@ -26,6 +26,17 @@ impl ForkGuard {
     /// Asks the kernel directly.
     pub const KERNEL: Self = Self { withhold: advise_dont_fork, restore: None };
 
+    /// Like [`Self::KERNEL`], for small memory that will be pinned. From Linux 5.12 on a fork copies
+    /// pinned pages at once, so they need no guard, and that saves a system call each.
+    pub fn for_rings() -> Self {
+        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        if copies_on_fork(&release) {
+            Self { withhold: do_nothing, restore: None }
+        } else {
+            Self::KERNEL
+        }
+    }
+
     /// Leaves it to a pair of calls such as `ibv_dontfork_range` and `ibv_dofork_range`.
     ///
     /// # Safety
@@ -38,6 +49,17 @@ impl ForkGuard {
 unsafe extern "C" fn advise_dont_fork(start: *mut c_void, length: usize) -> c_int {
     // SAFETY: this advice changes nothing that this process can see.
     unsafe { libc::madvise(start, length, libc::MADV_DONTFORK) }
+}
+
+fn copies_on_fork(release: &str) -> bool {
+    let mut numbers = release
+        .split(|letter: char| !letter.is_ascii_digit())
+        .map(|number| number.parse::<u32>().ok());
+    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5), Some(12))
+}
+
+extern "C" fn do_nothing(_: *mut c_void, _: usize) -> c_int {
+    0
 }
 
 /// Zeroed pages, to which Rust never holds a reference.
@@ -98,4 +120,11 @@ impl Drop for Pages {
 fn round_up(bytes: usize, page: usize) -> io::Result<usize> {
     let rounded = bytes.max(1).checked_next_multiple_of(page);
     rounded.ok_or_else(|| io::Error::from_raw_os_error(libc::ENOMEM))
+}
+
+#[test]
+fn only_recent_kernels_copy_on_fork() {
+    let releases =
+        ["", "2.6.32-754.el6", "4.18.0-553.el8", "5.9.1", "5.12-rc1", "5.15.0\n", "6.1.0-9"];
+    assert_eq!(releases.map(copies_on_fork), [false, false, false, false, true, true, true]);
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 
 use crate::ring::ODD_LAP;
-use crate::{Ledger, Ring, Span};
+use crate::{Entry, Ledger, Ring, Span};
 
 /// Gives out the slots of a ring in turn, as the poller frees them.
 ///
@@ -139,6 +139,16 @@ impl<const LEAST: usize> Producer<LEAST> {
     #[inline(always)]
     pub fn before(&self, mark: Mark) -> Span<'_> {
         self.ring.slot(mark.next.wrapping_sub(1))
+    }
+
+    /// The ids of the requests since `mark`, from the latest back.
+    #[inline(always)]
+    pub fn ids_since(&self, mark: Mark) -> impl Iterator<Item = u64> {
+        let (book, mut slot) = (self.ledger.book(), self.next as u32);
+        (0..self.mark().counter().wrapping_sub(mark.counter())).map_while(move |_| {
+            slot = slot.checked_sub(1).unwrap_or(book.last());
+            book.entry(slot).map(Entry::get)
+        })
     }
 
     /// How many requests came before the latest vacancy's.

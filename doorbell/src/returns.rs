@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sync::{AtomicU32, AtomicU64, AtomicUsize};
+use crate::words::Words;
 
 /// The returned slots. Every slot that it names exists.
 #[derive(Debug)]
@@ -76,32 +77,54 @@ impl Returns {
 
 impl Open {
     #[inline(always)]
-    fn joined(&self) -> &AtomicU32 {
+    fn joined(&self) -> u32 {
         // SAFETY: `returns` keeps the queue alive.
-        unsafe { &*self.queue }
+        unsafe { Words::count(self.queue, Acquire) }
     }
 
+    /// The slot that joined after `counter` others.
     #[inline(always)]
-    fn place(&self, counter: u32) -> &AtomicU32 {
+    fn get(&self, counter: u32) -> u32 {
         // SAFETY: there are `last + 1` places after the count.
-        unsafe { &*self.queue.add(1 + (counter & self.last) as usize) }
+        unsafe { Words::get(self.queue, (counter & self.last) as usize) }
     }
 }
 
+/// A [`Lane`] in use, which can stay in registers. There is one at a time.
+#[derive(Debug)]
+pub struct Giver<'a> {
+    queue: *const AtomicU32,
+    last: u32,
+    own_slots: u32,
+    /// How many slots have joined the queue.
+    joined: u32,
+    returns: &'a Returns,
+}
+
 impl Lane {
+    /// Gets ready to give slots back.
+    #[inline(always)]
+    pub fn giver(&self) -> Giver<'_> {
+        let Self { open: open @ Open { queue, last, returns }, own_slots } = self;
+        Giver { queue: *queue, last: *last, own_slots: *own_slots, joined: open.joined(), returns }
+    }
+}
+
+impl Giver<'_> {
     /// Gives back a slot whose id has been read. One that does not exist is ignored.
     #[inline(always)]
-    pub fn give_back(&self, slot: u32) {
+    pub fn give_back(&mut self, slot: u32) {
         if slot < self.own_slots {
-            let joined = self.open.joined();
-            let count = joined.load(Relaxed);
-            self.open.place(count).store(slot, Relaxed);
-            return joined.store(count.wrapping_add(1), Release);
+            // SAFETY: `returns` keeps the queue alive, which has `last + 1` places after the count.
+            unsafe {
+                Words::set(self.queue, (self.joined & self.last) as usize, slot);
+                self.joined = self.joined.wrapping_add(1);
+                return Words::set_count(self.queue, self.joined, Release);
+            }
         }
         std::hint::cold_path();
-        let Returns { top, below, .. } = &*self.open.returns;
-        if let Some(below) = below.get(slot as usize) {
-            let _always = top.fetch_update(Release, Relaxed, |top| {
+        if let Some(below) = self.returns.below.get(slot as usize) {
+            let _always = self.returns.top.fetch_update(Release, Relaxed, |top| {
                 below.store(top as u32, Relaxed);
                 // The carry out of the low half adds one to the count.
                 Some((top | u64::from(u32::MAX)).wrapping_add(1 + u64::from(slot)))
@@ -159,24 +182,27 @@ impl Supply {
         let dequeued = self.dequeued;
         if dequeued == self.joined {
             std::hint::cold_path();
-            self.joined = self.open.joined().load(Acquire);
+            self.joined = self.open.joined();
             if dequeued == self.joined {
                 return self.unstack();
             }
         }
-        self.spare = self.open.place(dequeued).load(Relaxed);
+        self.spare = self.open.get(dequeued);
         self.dequeued = dequeued.wrapping_add(1);
         Some(self.spare)
     }
 
     #[inline(always)]
     fn unstack(&mut self) -> Option<u32> {
+        let Returns { top, below, .. } = &*self.open.returns;
         if self.unstacked == self.stacked {
-            let top = self.open.returns.top.load(Acquire);
+            // SAFETY: it is an array of one.
+            let top = unsafe { Words::count(top, Acquire) };
             (self.stacked, self.next_stacked) = ((top >> 32) as u32, top as u32);
         }
         let slot = Some(self.next_stacked).filter(|_| self.unstacked != self.stacked)?;
-        self.next_stacked = self.open.returns.below.get(slot as usize)?.load(Relaxed);
+        // SAFETY: as above.
+        self.next_stacked = unsafe { Words::count(below.get(slot as usize)?, Relaxed) };
         (self.spare, self.unstacked) = (slot, self.unstacked.wrapping_add(1));
         Some(slot)
     }

@@ -3,7 +3,7 @@
 use std::hint::assert_unchecked;
 use std::sync::Arc;
 
-use crate::{Pages, Span, barrier};
+use crate::{Pages, Span, sync};
 
 /// The parity of an odd lap, as the cards have it in their owner bytes.
 pub(crate) const ODD_LAP: u8 = 0x80;
@@ -71,7 +71,7 @@ impl<const LEAST: usize> Ring<LEAST> {
         unsafe {
             assert_unchecked(self.stride as usize >= LEAST);
             let start = self.start.add(index.unchecked_mul(self.stride) as usize);
-            Span::new(barrier::folded(start), self.stride as usize)
+            Span::new(sync::folded(start), self.stride as usize)
         }
     }
 }

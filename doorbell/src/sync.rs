@@ -68,3 +68,14 @@ pub(crate) fn back_off(round: u32) {
         std::thread::yield_now();
     }
 }
+
+/// Hides from the compiler how `pointer` was computed, or else it keeps all the parts in registers.
+#[inline(always)]
+pub(crate) fn folded<T>(mut pointer: *mut T) -> *mut T {
+    // SAFETY: it does nothing.
+    #[expect(clippy::pointers_in_nomem_asm_block, reason = "nothing is read through it")]
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) pointer, options(nostack, preserves_flags, nomem, pure));
+    }
+    pointer
+}

@@ -13,6 +13,8 @@ mod ledger;
 mod lock;
 #[path = "../src/returns.rs"]
 mod returns;
+#[path = "../src/words.rs"]
+mod words;
 
 mod sync {
     pub use loom::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
@@ -35,6 +37,10 @@ mod sync {
     pub fn thread_identity() -> usize {
         loom::thread_local!(static PLACE: Box<u64> = Box::new(0));
         PLACE.with(|place| std::ptr::from_ref::<u64>(place).addr())
+    }
+
+    pub fn folded<T>(pointer: *mut T) -> *mut T {
+        pointer
     }
 
     pub fn back_off(_: u32) {
@@ -121,7 +127,7 @@ fn slots_from_three_pollers_reach_the_poster_once_each() {
         assert_eq!(std::iter::from_fn(|| supply.advance()).collect::<Vec<_>>(), [1, 2, 3, 4]);
         let pollers = [(1, vec![0, 1]), (2, vec![2]), (3, vec![3])].map(|(poller, slots)| {
             let lane = supply.returns().lane(poller);
-            thread::spawn(move || slots.into_iter().for_each(|slot| lane.give_back(slot)))
+            thread::spawn(move || slots.into_iter().for_each(|slot| lane.giver().give_back(slot)))
         });
         let mut slots: Vec<_> = supply.advance().into_iter().collect();
         pollers.into_iter().for_each(|poller| poller.join().unwrap());

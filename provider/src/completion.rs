@@ -245,23 +245,23 @@ impl Facts {
         let Self { id, qp_number, count, source_qp, source_lid, has_grh, .. } = self;
         let Meaning { work, flags } = self.meaning;
         let written = work == Work::ReceiveWrite;
-        // For a write the subtraction fails, so the usual case needs no test of its own for one.
-        let payload = count.checked_sub(if written { u32::MAX } else { skip });
+        // No buffer is that long, so the usual case needs no test of its own for a write.
+        let start = if written { u32::MAX } else { skip };
         // SAFETY: the caller's promise.
-        let (buffer, tag, length) = match unsafe { id::redeem(id) } {
-            (_, Some(mut buffer)) => match payload.filter(|_| count <= buffer.header().size) {
-                Some(length) => {
-                    (buffer.header_mut().start, buffer.header_mut().length) = (skip, length);
-                    (Some(buffer), 0, length)
-                }
-                None => {
-                    std::hint::cold_path();
-                    buffer.filled(skip, if written { 0 } else { count });
-                    (Some(buffer), 0, count.saturating_sub(skip))
-                }
-            },
-            (tag, None) => (None, tag, count.saturating_sub(skip)),
-        };
+        let (mut tag, mut buffer) = unsafe { id::redeem(id) };
+        let mut length = count.wrapping_sub(start);
+        if let Some(buffer) = &mut buffer {
+            let header = buffer.header_mut();
+            (tag, header.start, header.length) = (0, start, length);
+            // One test for both ends: a count below `start` gives a huge length.
+            if u64::from(length) + u64::from(start) > header.size.into() {
+                std::hint::cold_path();
+                buffer.filled(skip, if written { 0 } else { count });
+                length = count.saturating_sub(skip);
+            }
+        } else {
+            length = count.saturating_sub(skip);
+        }
         Message {
             buffer,
             qp_number,

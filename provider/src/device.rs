@@ -12,6 +12,7 @@ use crate::driver::discovery::{self, Card};
 use crate::driver::{Ah, Context, Pd};
 use crate::events::Monitor;
 use crate::family::{Any, Select};
+use crate::port::RecentPort;
 use crate::{Error, Event, Family, Result};
 
 /// What all resources of a device keep alive. Fields are dropped in this order.
@@ -19,6 +20,8 @@ use crate::{Error, Event, Family, Result};
 pub(crate) struct Shared {
     /// Handles that take memory or a lookup to make. They stay, since a send may still name one (T13).
     pub(crate) addresses: Mutex<HashMap<Path, Ah>>,
+    /// The port and the GID that the latest queue pair got.
+    pub(crate) recent_port: Mutex<Option<RecentPort>>,
     pub(crate) pd: Pd,
     pub(crate) monitor: Monitor,
     pub(crate) context: Arc<Context>,
@@ -80,7 +83,13 @@ impl Device {
     fn on(card: Card) -> Result<Self> {
         let context = Arc::new(Context::open(card)?);
         let (pd, monitor) = (Pd::new(&context)?, Monitor::new(&context)?);
-        let shared = Shared { addresses: Mutex::default(), pd, monitor, context };
+        let shared = Shared {
+            addresses: Mutex::default(),
+            recent_port: Mutex::default(),
+            pd,
+            monitor,
+            context,
+        };
         Ok(Self { shared: Arc::new(shared), family: PhantomData })
     }
 

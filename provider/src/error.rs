@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::io;
 
 use crate::Buffer;
-use crate::driver::ring::{Refusal, SendQueue};
+use crate::driver::ring::Refusal;
 
 /// The result of most calls of this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -112,22 +112,23 @@ enum Reason {
 }
 
 impl Refused {
-    // These are out of line, which keeps their parts out of the registers of the caller's loop.
-    #[cold]
-    #[inline(never)]
+    // A call here would make the caller's loop keep its state on the stack.
+    #[inline(always)]
     pub(crate) fn by_queue(refusal: Refusal, buffer: Option<Buffer>) -> Self {
+        std::hint::cold_path();
         Self { reason: Reason::Queue(refusal), buffer }
     }
 
+    /// Out of line, for a refusal of several kinds, whose parts would otherwise take registers.
     #[cold]
     #[inline(never)]
-    pub(crate) fn by_full(queue: &SendQueue, buffer: Option<Buffer>) -> Self {
-        Self::by_queue(queue.why_full(), buffer)
+    pub(crate) fn for_payload(refusal: Refusal, buffer: Option<Buffer>) -> Self {
+        Self::by_queue(refusal, buffer)
     }
 
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn outside(length: u64, room: u64, buffer: Option<Buffer>) -> Self {
+        std::hint::cold_path();
         Self { reason: Reason::Outside { length, room }, buffer }
     }
 

@@ -47,6 +47,7 @@ pub mod family;
 mod memory;
 mod options;
 mod pool;
+mod port;
 mod queue_pair;
 pub mod raw;
 mod receiver;

@@ -1,6 +1,5 @@
 //! Creating and connecting queue pairs.
 
-use std::hash::{BuildHasher, RandomState};
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -18,6 +17,7 @@ use crate::driver::ring::{Key, ReceiveQueue, SendQueue};
 use crate::driver::{Qp, QpSpec};
 use crate::endpoint::Wire;
 use crate::family::{Any, Select};
+use crate::port::describe_port;
 use crate::receiver::SharedSource;
 use crate::transport::{Connected, Receiving, Transport, Ud, Xrc};
 use crate::xrc::Domain;
@@ -186,39 +186,6 @@ impl<F: Select> Unconnected<Ud, F> {
 
 fn transition(qp_state: u8, attributes: u32) -> abi::ModifyQp {
     abi::ModifyQp { qp_state, attr_mask: mask::STATE | attributes, ..Default::default() }
-}
-
-/// The port that `options` choose, and an endpoint on it that still lacks its QP number.
-pub(crate) fn describe_port(device: &Shared, options: &Options) -> Result<(u8, Wire)> {
-    Error::at_most("RNR retries", options.rnr_retries.into(), 7)?;
-    Error::at_most("as service level", options.service_level.into(), 15)?;
-    let (card, attributes) = (&device.context.card, &device.context.attributes.base);
-    let port = match options.port {
-        Some(number) => Some(device.port(number)?),
-        None => device.ports()?.into_iter().find(|port| port.active),
-    };
-    let port = port.filter(|port| port.active).ok_or_else(|| {
-        let which = options.port.map_or("every port".into(), |number| format!("port {number}"));
-        let hint = "check the cable, and that a subnet manager runs";
-        Error::new(libc::ENETDOWN, format_args!("{which} of {} is inactive: {hint}", card.name))
-    })?;
-    let index = options.gid_index.unwrap_or(0);
-    let gid = card.gid(port.number, index.into()).map_err(|error| {
-        Error::from(error).during(format_args!("port {} has no GID {index}", port.number))
-    })?;
-    let wire = Wire {
-        // A fresh start keeps stray packets of an earlier connection out.
-        psn: (RandomState::new().hash_one(()) as u32 & 0xff_ffff).into(),
-        qkey: options.qkey.into(),
-        lid: port.lid.into(),
-        mtu: (port.mtu / 128).ilog2() as u8,
-        reads: attributes.max_qp_rd_atom.min(128) as u8,
-        global: (options.gid_index.is_some() || device.context.port_kind(port.number)?.needs_grh)
-            .into(),
-        gid,
-        ..Wire::default()
-    };
-    Ok((port.number, wire))
 }
 
 impl Pair {

@@ -31,13 +31,9 @@ pub struct Sender<T, F = Any> {
 pub struct Batch<'a, T: Transport, F: Select> {
     sender: &'a mut Sender<T, F>,
     run: Run,
-    /// [`OWED`] and [`SELF_CONTAINED`], if any of its requests is. One byte takes one register.
-    marks: u8,
+    /// Whether the latest request is self-contained.
+    is_self_contained: bool,
 }
-
-/// A request has to come back.
-const OWED: u8 = 1;
-const SELF_CONTAINED: u8 = 2;
 
 impl<T: Transport, F: Select> Sender<T, F> {
     pub(crate) fn new(mut queue: SendQueue, pair: Arc<Pair>) -> Self {
@@ -90,7 +86,8 @@ impl<T: Transport, F: Select> Sender<T, F> {
     pub fn batch<R>(&mut self, fill: impl FnOnce(&mut Batch<'_, T, F>) -> R) -> R {
         // A destructor would force the batch into memory, for the sake of the unwinding path.
         // SAFETY: the run ends before the borrow of this sender does.
-        let mut batch = Batch { run: unsafe { self.queue.run() }, sender: self, marks: 0 };
+        let mut batch =
+            Batch { run: unsafe { self.queue.run() }, sender: self, is_self_contained: false };
         let outcome = panic::catch_unwind(AssertUnwindSafe(
             #[inline(always)]
             || fill(&mut batch),
@@ -118,7 +115,7 @@ impl<T: Transport, F: Select> Sender<T, F> {
     fn build<O, P: Payload>(
         &mut self,
         request: Request<O, P>,
-        mut run: Option<(&mut Run, &mut u8)>,
+        mut run: Option<(&mut Run, &mut bool)>,
         address: impl FnOnce(&mut Draft),
     ) -> Result<(), Refused> {
         let Request { operation, mut payload, flags, tag, remote_room, .. } = request;
@@ -127,8 +124,7 @@ impl<T: Transport, F: Select> Sender<T, F> {
             return Err(Refused::outside(length, remote_room, payload.into_buffer()));
         }
         let alone = run.is_none();
-        let is_owed = P::IS_OWNED || tag.is_some();
-        let signalled = alone && is_owed;
+        let signalled = alone && (P::IS_OWNED || tag.is_some());
         let flags = Flags(flags | (u32::from(signalled) * Flags::SIGNALLED));
         let opcode = operation.opcode();
         if !opcode.suits(family, T::FORMAT) {
@@ -142,22 +138,23 @@ impl<T: Transport, F: Select> Sender<T, F> {
             }
         };
         let Some(slot) = slot else {
-            return Err(Refused::by_full(&self.queue, payload.into_buffer()));
+            let capacity = self.queue.capacity();
+            return Err(Refused::by_queue(Refusal::Full { capacity }, payload.into_buffer()));
         };
-        let mut draft = self.queue.start(slot, T::FORMAT, operation, flags);
+        let mut draft = Draft::new(slot, T::FORMAT, operation);
         address(&mut draft);
         if let Err(refusal) = payload.write(&self.queue, family, &mut draft) {
-            return Err(Refused::by_queue(refusal, payload.into_buffer()));
+            return Err(Refused::for_payload(refusal, payload.into_buffer()));
         }
+        self.queue.flag(&mut draft, flags);
         if alone && !signalled && !self.queue.accepted() & self.rhythm == 0 {
             draft.signal(family);
         }
         self.queue.accept(&draft, payload.id(tag));
         id::give_up(payload);
         match run {
-            Some((run, marks)) => {
-                *marks |= (u8::from(is_owed) * OWED)
-                    | (u8::from(draft.is_self_contained()) * SELF_CONTAINED);
+            Some((run, is_self_contained)) => {
+                *is_self_contained = draft.is_self_contained();
                 self.queue.extend(family, run, &draft);
             }
             None => self.queue.post(family, &draft),
@@ -195,16 +192,16 @@ impl<T: Transport, F: Select> Batch<'_, T, F> {
         request: Request<O, impl Payload>,
         address: impl FnOnce(&mut Draft),
     ) -> Result<(), Refused> {
-        self.sender.build(request, Some((&mut self.run, &mut self.marks)), address)
+        self.sender.build(request, Some((&mut self.run, &mut self.is_self_contained)), address)
     }
 
     #[inline(always)]
     fn finish(self) {
         let (family, queue) = (self.sender.family(), &mut self.sender.queue);
-        if self.marks & OWED != 0 || (self.run.start() ^ queue.accepted()) > self.sender.rhythm {
+        if (self.run.start() ^ queue.accepted()) > self.sender.rhythm || queue.has_ids(&self.run) {
             queue.signal_last(family);
         }
-        queue.ring(family, self.run, self.marks & SELF_CONTAINED != 0);
+        queue.ring(family, self.run, self.is_self_contained);
     }
 }
 

@@ -69,12 +69,19 @@ pub struct AddressVector {
 /// A datagram WQE's whole address segment.
 pub type DatagramSegment = [u64; 2 * DATAGRAM_UNITS as usize];
 
+/// The word of that segment that follows the route.
+#[inline(always)]
+pub const fn target(qp_number: u32, qkey: u32) -> u64 {
+    // Where the two are neighbours in memory: one load, one swap and one rotation.
+    pair(qkey, qp_number).rotate_left(32)
+}
+
 impl AddressVector {
     /// The segment that leads to a QP at the vector's end.
     #[inline(always)]
     pub const fn segment(&self, qp_number: u32, qkey: u32) -> DatagramSegment {
         let [a, b, c, d] = self.route;
-        [a, b, c, d, pair(qkey, qp_number).rotate_left(32), self.ethernet]
+        [a, b, c, d, target(qp_number, qkey), self.ethernet]
     }
 
     /// The vector for `path`, in the protection domain that the card numbers `domain`.

@@ -62,3 +62,10 @@ pub const fn join(first: u32, second: u32) -> u64 {
         (first as u64) << 32 | second as u64
     }
 }
+
+/// A word whose second and third bytes are the low half of `counter`.
+#[inline(always)]
+const fn middle_half(counter: u32) -> u64 {
+    let half = (counter as u16).to_be() as u64;
+    if cfg!(target_endian = "little") { half << 8 } else { half << 40 }
+}

@@ -8,7 +8,7 @@
 //! | 12-15 | immediate data                        | immediate data                           |
 
 use crate::signal::Named;
-use crate::{Family, Transport, pair};
+use crate::{Family, Transport, middle_half, pair};
 
 /// The largest WQE, in units (C8).
 pub const MAX_UNITS: u32 = 63;
@@ -99,8 +99,14 @@ pub struct Shape(pub u64);
 impl Shape {
     /// One that has no size yet.
     #[inline(always)]
-    pub const fn new(opcode: Opcode, fence: bool) -> Self {
-        Self(pair(opcode as u32, 0) | pair(0, fence as u32 * FENCE))
+    pub const fn new(opcode: Opcode) -> Self {
+        Self(pair(opcode as u32, 0))
+    }
+
+    /// Adds the [`FENCE`], if that is wanted.
+    #[inline(always)]
+    pub const fn fenced(self, wanted: bool) -> Self {
+        Self(self.0 | pair(0, wanted as u32 * FENCE))
     }
 
     /// Gives it its size, which is at most [`MAX_UNITS`].
@@ -134,7 +140,7 @@ pub const NOT_POSTED: u64 = pair(1 << 31, 0);
 /// ConnectX: what BlueFlame adds to the [`ownership`] word (X10).
 #[inline(always)]
 pub const fn blueflame_identity(counter: u32, Named(qp): Named) -> u64 {
-    pair((counter & 0xffff) << 8, 0) | qp
+    middle_half(counter) | qp
 }
 
 /// Tavor and Arbel: the link to the WQE at `offset`, which lives in its predecessor (T6).

@@ -1,7 +1,7 @@
 //! Doorbells and doorbell records: the words that tell the card to look at a ring.
 
 use crate::send::{FENCE, Shape};
-use crate::{Family, pair};
+use crate::{Family, middle_half, pair};
 
 /// Tavor and Arbel: the UAR offset of the send doorbell.
 pub const SEND_REGISTER: usize = 0x10;
@@ -48,7 +48,7 @@ pub const fn tavor_send(link: u64, first: Shape, qp: Named) -> u64 {
 /// Arbel: `count` sends follow the first `before` (A3).
 #[inline(always)]
 pub const fn arbel_send(before: u32, count: u32, first: Shape, qp: Named) -> u64 {
-    pair((before & 0xffff) << 8, 0) | pair(count << 24, 0) | mthca_send(first, qp)
+    middle_half(before) | pair(count << 24, 0) | mthca_send(first, qp)
 }
 
 /// Tavor: `count` receives start at `offset`; 256 is written as 0 (T3). An SRQ gives no size.

@@ -2,7 +2,7 @@
 //!
 //! Like perftest, it prepares its work requests once and changes only what differs between posts.
 
-use std::ptr;
+use std::mem::MaybeUninit;
 
 use anyhow::{Result, ensure};
 use gilboa::Family;
@@ -162,7 +162,7 @@ impl<const BUILDS: bool> Verbs<BUILDS> {
                 build!(qp, wr_complete)
             } else {
                 (send.wr_id, entry.addr) = (buffer, buffer);
-                operation!(qp, post_send, send, &mut ptr::null_mut())
+                operation!(qp, post_send, send, MaybeUninit::uninit().as_mut_ptr())
             }
         })
     }
@@ -263,7 +263,7 @@ impl<const BUILDS: bool> Interface for Verbs<BUILDS> {
                 build!(qp, wr_complete)
             } else {
                 (inline.wr_id, inline.imm_data) = (id, tag.to_be());
-                operation!(sender.raw, post_send, inline, &mut ptr::null_mut())
+                operation!(sender.raw, post_send, inline, MaybeUninit::uninit().as_mut_ptr())
             }
         })
     }
@@ -291,7 +291,12 @@ impl<const BUILDS: bool> Interface for Verbs<BUILDS> {
                 for ((request, entry), buffer) in list.iter_mut().zip(list_entries).zip(buffers) {
                     (request.wr_id, entry.addr) = (buffer, buffer);
                 }
-                operation!(sender.raw, post_send, list.as_mut_ptr(), &mut ptr::null_mut())
+                operation!(
+                    sender.raw,
+                    post_send,
+                    list.as_mut_ptr(),
+                    MaybeUninit::uninit().as_mut_ptr()
+                )
             }
         })
     }
@@ -306,14 +311,18 @@ impl<const BUILDS: bool> Interface for Verbs<BUILDS> {
     fn receive(&mut self, receiver: &mut Self::Receiver, buffer: u64) -> Result<()> {
         let request = self.receive_into(buffer);
         // SAFETY: the queue pair is live, and the buffer is registered.
-        posted(unsafe { operation!(receiver.raw, post_recv, request, &mut ptr::null_mut()) })
+        posted(unsafe {
+            operation!(receiver.raw, post_recv, request, MaybeUninit::uninit().as_mut_ptr())
+        })
     }
 
     #[inline(always)]
     fn receive_shared(&mut self, queue: &mut Self::Shared, buffer: u64) -> Result<()> {
         let request = self.receive_into(buffer);
         // SAFETY: the queue is live, and the buffer is registered.
-        posted(unsafe { operation!(queue.raw, post_srq_recv, request, &mut ptr::null_mut()) })
+        posted(unsafe {
+            operation!(queue.raw, post_srq_recv, request, MaybeUninit::uninit().as_mut_ptr())
+        })
     }
 
     #[inline(always)]

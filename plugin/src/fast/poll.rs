@@ -26,8 +26,15 @@ pub(super) unsafe extern "C" fn poll_cq<const F: usize>(
             return poll_contended::<F>(cq, most, wc);
         };
         let Some(head) = ring.head(FAMILIES[F]) else { return 0 };
+        if most < 1 || wc.is_null() {
+            cold_path();
+            return drain::<F>(cq, most, wc, ring.hold(), 0);
+        }
         match ring.is_send(FAMILIES[F], head) {
             true => first::<F, true>(cq, most, wc, ring.hold(), head),
+            false if most > 1 && ring.is_followed(FAMILIES[F]) => {
+                drain::<F>(cq, most, wc, ring.hold(), 0)
+            }
             false => first::<F, false>(cq, most, wc, ring.hold(), head),
         }
     }
@@ -50,7 +57,7 @@ unsafe extern "C" fn poll_contended<const F: usize>(
 /// Takes a completion that has succeeded. Most polls that find one find no more, and end here.
 ///
 /// # Safety
-/// As for [`drain`].
+/// As for [`drain`], and there is room for a completion.
 #[inline(never)]
 unsafe extern "C" fn first<const F: usize, const IS_SEND: bool>(
     cq: *mut ibv_cq,
@@ -63,14 +70,13 @@ unsafe extern "C" fn first<const F: usize, const IS_SEND: bool>(
     unsafe {
         let (family, ring) = (FAMILIES[F], &mut *(*cq.cast::<Cq>()).ring.unguarded());
         let taken = match IS_SEND {
-            _ if most < 1 || wc.is_null() => None,
             true => ring.take_send(
                 (family, Ids::Plain),
                 head,
                 #[inline(always)]
                 |done| fill(&mut *wc, done),
             ),
-            false if most > 1 && ring.is_followed(family) => None,
+
             false => ring.take_receive(
                 (family, Ids::Plain),
                 head,

@@ -6,7 +6,7 @@ use std::{ptr, slice};
 use gilboa::driver::doorbell::BiasedLock;
 use gilboa::driver::ring::{Draft, Flags, Operation, Refusal, Remote, Run, SendQueue};
 use gilboa::driver::wqe::segment::{Bind, Sge};
-use gilboa::driver::wqe::{Family, Transport, join};
+use gilboa::driver::wqe::{CHUNK, Family, Transport, join};
 use gilboa_ibverbs::*;
 use libc::c_int;
 
@@ -69,10 +69,15 @@ unsafe fn usual<const F: usize, const T: usize>(
 ) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let Some(request) = wr.as_ref().filter(|request| request.next.is_null()) else {
+        if wr.is_null() {
+            cold_path();
+            return 0;
+        }
+        let request = &*wr;
+        if !request.next.is_null() {
             cold_path();
             return post_any::<F, T>(qp, wr, bad);
-        };
+        }
         if request.send_flags & !Flags::USUAL != 0 {
             cold_path();
             return post_inline::<F, T>(qp, wr, bad);
@@ -191,13 +196,18 @@ unsafe fn try_one<const F: usize, const T: usize, const IMMEDIATE: bool, const I
                 // SAFETY: the caller's promise, and the draft does not leave this block.
                 unsafe {
                     let entry = wr.sg_list.cast::<Sge>();
-                    if entry.is_null() || (*entry).length.wrapping_sub(1) >= longest {
+                    let is_lost = transport == Transport::Ud && wr.wr.ud.ah.is_null();
+                    if is_lost || entry.is_null() || (*entry).length.wrapping_sub(1) >= longest {
                         cold_path();
                         return false;
                     }
                     let Some(slot) = queue.known_vacancy() else { return false };
-                    let flags = Flags(wr.send_flags & Flags::USUAL);
-                    let mut draft = queue.start(slot, transport, $operation, flags);
+                    // Refusing early frees the registers that a refusal needs.
+                    if transport == Transport::Ud && slot.span().length() < 2 * CHUNK {
+                        cold_path();
+                        return false;
+                    }
+                    let mut draft = Draft::new(slot, transport, $operation);
                     if address::<T>(&mut draft, wr).is_err()
                         || fill::<F, INLINE>(queue, &mut draft, &*entry).is_err()
                     {
@@ -205,6 +215,7 @@ unsafe fn try_one<const F: usize, const T: usize, const IMMEDIATE: bool, const I
                         return false;
                     }
                     queue.accept(&draft, wr.wr_id);
+                    queue.flag(&mut draft, Flags(wr.send_flags & Flags::USUAL));
                     match run {
                         Some(run) => queue.extend(family, run, &draft),
                         None => queue.post(family, &draft),
@@ -371,7 +382,7 @@ unsafe fn address<const T: usize>(draft: &mut Draft, wr: &ibv_send_wr) -> Result
     unsafe {
         match (TRANSPORTS[T], &wr.wr.ud) {
             (Transport::Ud, to) => {
-                draft.address(&ah(to.ah)?.driver.vector.segment(to.remote_qpn, to.remote_qkey))
+                draft.address_by(&ah(to.ah)?.driver.vector, || (to.remote_qpn, to.remote_qkey))
             }
             (Transport::Xrc, _) => draft.set_remote_srq(wr.remote_srqn),
             _ => {}

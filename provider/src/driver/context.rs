@@ -70,7 +70,7 @@ impl Context {
             Error::from(error).during(format_args!("cannot open {}", path.display()))
         })?;
         let uverbs = Uverbs::new(card.family, file.as_raw_fd(), Some(file.into()));
-        Self::start(card, uverbs, ForkGuard::KERNEL)
+        Self::start(card, uverbs, ForkGuard::for_rings())
     }
 
     /// Drives a card whose device file somebody else has opened. That owner also closes

@@ -129,7 +129,7 @@ impl CompletionRing {
     /// Consumes the next entry, whatever it says (C16).
     #[inline(always)]
     pub fn skip(&mut self, family: Family) {
-        consume(family, &mut self.cursor.walk());
+        consume(family, &mut self.cursor.walk(true));
     }
 
     /// Tells the card which entries it may write again.

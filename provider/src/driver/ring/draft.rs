@@ -1,10 +1,10 @@
 //! Send requests, and the WQE that is being built for one.
 
 use gilboa_doorbell::Vacancy;
-use gilboa_wqe::address::DatagramSegment;
+use gilboa_wqe::address::{self, AddressVector, DATAGRAM_UNITS, DatagramSegment};
 use gilboa_wqe::segment::{self, Bind};
 use gilboa_wqe::send::{self, Opcode, Shape};
-use gilboa_wqe::{CHUNK, Family, UNIT, join, pair};
+use gilboa_wqe::{CHUNK, Family, Transport, UNIT, join, pair};
 
 /// How a request is to be carried out, by the bits of `ibv_send_flags`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -83,6 +83,18 @@ pub struct Draft {
 }
 
 impl Draft {
+    /// Starts a WQE for an operation that [suits](Opcode::suits) its queue.
+    #[inline(always)]
+    pub fn new(slot: Vacancy<CHUNK>, transport: Transport, operation: Operation) -> Self {
+        let (opcode, is_datagram) = (operation.opcode(), transport == Transport::Ud);
+        let units = if is_datagram { 1 + DATAGRAM_UNITS } else { 1 };
+        let head = Shape::new(opcode);
+        let mut draft =
+            Self { slot, opcode, units, self_contained: false, head, is_datagram, control: 0 };
+        draft.describe(operation);
+        draft
+    }
+
     /// Whether the card needs nothing more from memory to start it (X9).
     #[inline(always)]
     pub fn is_self_contained(&self) -> bool {
@@ -99,6 +111,16 @@ impl Draft {
     #[inline(always)]
     pub fn address(&mut self, to: &DatagramSegment) {
         self.slot.span().write(UNIT, *to);
+    }
+
+    /// Like [`Self::address`], in steps that need few registers. `target` gives the QP and the Q_Key.
+    #[inline(always)]
+    pub fn address_by(&mut self, vector: &AddressVector, target: impl FnOnce() -> (u32, u32)) {
+        let wqe = self.slot.span();
+        wqe.write(UNIT, vector.route);
+        wqe.write(3 * UNIT + 8, [vector.ethernet]);
+        let (qp_number, qkey) = target();
+        wqe.write(3 * UNIT, [address::target(qp_number, qkey)]);
     }
 
     /// Asks for a completion after all.
@@ -122,7 +144,7 @@ impl Draft {
 
     /// Writes the segments that come before the data. All lie in the first chunk.
     #[inline(always)]
-    pub(super) fn describe(&mut self, operation: Operation) {
+    fn describe(&mut self, operation: Operation) {
         let slot = self.slot;
         let wqe = slot.span();
         let remote = |remote: Remote| segment::remote(remote.address, remote.key);

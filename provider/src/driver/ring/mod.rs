@@ -10,6 +10,7 @@
 mod completer;
 mod completion;
 mod draft;
+mod finder;
 mod headroom;
 mod payload;
 mod reader;

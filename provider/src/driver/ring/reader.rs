@@ -7,9 +7,13 @@ use gilboa_doorbell::{Span, Walk, barrier};
 use gilboa_wqe::Family;
 use gilboa_wqe::cqe::{self, Cqe, OWNER, OWNER_OFFSET};
 
+use super::finder::{Find, OwnFinder, ReceiveFinder, SendFinder, SharedFinder};
 use super::streak::Likeness;
 use super::table::Table;
 use super::{Completed, Completer, CompletionRing, Ids, InRing, Key, Outcome, Polled};
+
+/// For how many entries a poll fetches the completers in advance.
+const PREFETCHED: u32 = 16;
 
 /// Where finished requests go. It is compiled once for each kind of them, so that it never has to ask
 /// for the kind.
@@ -76,15 +80,17 @@ impl CompletionRing {
         head: Head,
         read: impl FnOnce(Completed<'_>) -> T,
     ) -> Option<T> {
-        let mut reader =
-            Reader { family, ids, only_oldest: ids == Ids::Owned, walk: self.cursor.walk() };
-        let like = reader.likeness(head);
-        if reader.entry(like).is_error() {
+        let mut reader = Reader::new(family, ids, self.cursor.walk(true), head);
+        if reader.entry().is_error() {
             cold_path();
             return None;
         }
-        let (kind, completer) = reader.sent(like, &mut self.tables[1])?;
-        reader.take(kind, completer, read, &mut Carry::default())
+        let completer = reader.completer(&mut self.tables, true)?;
+        reader.take(
+            Outcome::Sent,
+            &mut SendFinder { completer, only_oldest: ids == Ids::Owned },
+            read,
+        )
     }
 
     /// Takes the next entry if it is of a receive that has succeeded.
@@ -95,14 +101,13 @@ impl CompletionRing {
         head: Head,
         read: impl FnOnce(Completed<'_>) -> T,
     ) -> Option<T> {
-        let mut reader = Reader { family, ids, only_oldest: false, walk: self.cursor.walk() };
-        let like = reader.likeness(head);
-        if reader.entry(like).is_error() {
+        let mut reader = Reader::new(family, ids, self.cursor.walk(true), head);
+        if reader.entry().is_error() {
             cold_path();
             return None;
         }
-        let (kind, completer) = reader.received(like, &mut self.tables[0])?;
-        reader.take(kind, completer, read, &mut Carry::default())
+        let completer = reader.completer(&mut self.tables, false)?;
+        reader.take(Outcome::Received(completer.traits), &mut ReceiveFinder(completer), read)
     }
 
     /// Takes the next finished request, whatever it is. `read` must not panic.
@@ -114,17 +119,17 @@ impl CompletionRing {
         read: impl FnOnce(Completed<'_>) -> T,
     ) -> Polled<T> {
         let Some(head) = self.head(family) else { return Polled::Empty };
-        let mut reader = Reader { family, ids, only_oldest: false, walk: self.cursor.walk() };
-        let like = reader.likeness(head);
-        let found = match reader.entry(like) {
-            cqe if cqe.is_error() => reader.failed(like, &mut self.tables),
-            cqe if cqe.is_send() => reader.sent(like, &mut self.tables[1]),
-            _ => reader.received(like, &mut self.tables[0]),
-        };
-        let Some((kind, completer)) = found else { return Polled::Stray };
-        reader
-            .take(kind, completer, read, &mut Carry::default())
-            .map_or(Polled::Stray, Polled::Done)
+        let mut reader = Reader::new(family, ids, self.cursor.walk(true), head);
+        reader.take_any(&mut self.tables, read).map_or(Polled::Stray, Polled::Done)
+    }
+
+    /// With many queues, each completer is a cache miss. This lets those of one poll overlap.
+    #[inline(never)]
+    fn prefetch_completers(&self) {
+        for cqe in (0..PREFETCHED).map_while(|ahead| self.peek(ahead)) {
+            let key = Key::of(&cqe, cqe.is_send());
+            self.tables[usize::from(key.is_send)].prefetch(key.number);
+        }
     }
 
     /// Takes finished requests until there are no more, or `sink` has had enough. Returns false at an
@@ -132,34 +137,16 @@ impl CompletionRing {
     #[inline(always)]
     pub fn drain<S: Sink>(&mut self, family: Family, sink: &mut S) -> bool {
         debug_assert_eq!(family, self.family);
-        let mut reader =
-            Reader { family, ids: S::IDS, only_oldest: false, walk: self.cursor.walk() };
-        while let Some(head) = head(family, reader.walk.here(), reader.walk.parity()) {
-            let like = reader.likeness(head);
-            // Each usual kind gets a loop of its own.
-            let flow = if reader.entry(like).is_error() {
-                cold_path();
-                let Some((kind, completer)) = reader.failed(like, &mut self.tables) else {
-                    return false;
-                };
-                reader.hand_over(kind, completer, sink, false, &mut Carry::default())
-            } else if reader.entry(like).is_send() {
-                let Some((kind, completer)) = reader.sent(like, &mut self.tables[1]) else {
-                    return false;
-                };
-                reader.streak(kind, completer, sink)
-            } else {
-                let Some((kind, completer)) = reader.received(like, &mut self.tables[0]) else {
-                    return false;
-                };
-                match kind.is_shared {
-                    true => reader.streak(Kind { is_shared: true, ..kind }, completer, sink),
-                    false => reader.streak(Kind { is_shared: false, ..kind }, completer, sink),
-                }
-            };
-            if let ControlFlow::Break(is_sound) = flow {
+        if self.tables[1].is_large() {
+            self.prefetch_completers();
+        }
+        let mut walk = self.cursor.walk(false);
+        while let Some(head) = head(family, walk.here(), walk.parity()) {
+            let mut reader = Reader::new(family, S::IDS, walk, head);
+            if let ControlFlow::Break(is_sound) = reader.take_streak(&mut self.tables, sink) {
                 return is_sound;
             }
+            walk = reader.walk;
         }
         true
     }
@@ -189,163 +176,161 @@ pub(super) fn consume(family: Family, walk: &mut Walk<'_, { cqe::BYTES }>) -> bo
     walk.advance()
 }
 
-/// What is known of an entry before its request is looked for.
-#[derive(Clone, Copy)]
-struct Kind {
-    like: Likeness,
-    outcome: Outcome,
-    is_shared: bool,
-}
-
-/// What a streak carries from one entry to the next.
-#[derive(Default)]
-struct Carry {
-    /// ConnectX: the last byte of an entry that is alike. Its owner bit turns with each lap.
-    last_byte: u8,
-    /// The count of a receive queue's completions. Loading it anew would hold up the next id.
-    received: Option<u32>,
-}
-
-/// The state of a poll.
+/// The state of a poll, at an entry that the card has written.
 struct Reader<'a> {
     family: Family,
     ids: Ids,
-    only_oldest: bool,
     walk: Walk<'a, { cqe::BYTES }>,
+    like: Likeness,
+    /// ConnectX: the last byte of an entry that is alike. Its owner bit turns with each lap.
+    last_byte: u8,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
     #[inline(always)]
-    fn likeness(&self, Head(last): Head) -> Likeness {
-        Likeness::of(self.family, self.walk.here(), last)
+    fn new(
+        family: Family,
+        ids: Ids,
+        walk: Walk<'a, { cqe::BYTES }>,
+        Head(last_byte): Head,
+    ) -> Self {
+        Self { family, ids, like: Likeness::of(family, walk.here(), last_byte), walk, last_byte }
     }
 
     #[inline(always)]
-    fn entry(&self, like: Likeness) -> Cqe<InRing<'_>> {
-        Cqe { family: self.family, source: InRing { span: self.walk.here(), like } }
+    fn entry(&self) -> Cqe<InRing<'_>> {
+        Cqe { family: self.family, source: InRing { span: self.walk.here(), like: self.like } }
     }
 
     #[inline(always)]
-    fn sent<'t>(&self, like: Likeness, sends: &'t mut Table) -> Option<(Kind, &'t mut Completer)> {
-        let cqe = self.entry(like);
-        let completer = sends.get(cqe.qp_number())?;
-        Some((Kind { like, outcome: Outcome::Sent, is_shared: false }, completer))
-    }
-
-    #[inline(always)]
-    fn received<'t>(
+    fn completer<'t>(
         &self,
-        like: Likeness,
-        receives: &'t mut Table,
-    ) -> Option<(Kind, &'t mut Completer)> {
-        let cqe = self.entry(like);
-        let completer = receives.get(Key::of(&cqe, false).number)?;
-        let outcome = Outcome::Received(completer.traits);
-        Some((Kind { like, outcome, is_shared: completer.is_shared() }, completer))
-    }
-
-    #[inline(always)]
-    fn failed<'t>(
-        &self,
-        like: Likeness,
         tables: &'t mut [Table; 2],
-    ) -> Option<(Kind, &'t mut Completer)> {
-        let cqe = self.entry(like);
-        let is_send = cqe.is_send();
-        let completer = tables[usize::from(is_send)].get(Key::of(&cqe, is_send).number)?;
-        Some((
-            Kind { like, outcome: Outcome::Failed { is_send }, is_shared: completer.is_shared() },
-            completer,
-        ))
+        is_send: bool,
+    ) -> Option<&'t mut Completer> {
+        tables[usize::from(is_send)].get(Key::of(&self.entry(), is_send).number)
     }
 
     /// Takes the next finished request, or else changes nothing.
     #[inline(always)]
     fn take<T>(
         &mut self,
-        Kind { like, outcome, is_shared }: Kind,
-        completer: &mut Completer,
+        outcome: Outcome,
+        finder: &mut impl Find,
         read: impl FnOnce(Completed<'_>) -> T,
-        carry: &mut Carry,
     ) -> Option<T> {
-        let (family, ids, cqe) = (self.family, self.ids, self.entry(like));
-        let is_error = matches!(outcome, Outcome::Failed { .. });
-        let found = match outcome {
-            Outcome::Sent | Outcome::Failed { is_send: true } => {
-                completer.find_send(family, ids, self.only_oldest, cqe.wqe())
-            }
-            _ => completer.find_receive(family, ids, is_shared, &cqe, carry.received),
-        };
-        let Some(found) = found else {
+        let (cqe, is_error) = (self.entry(), matches!(outcome, Outcome::Failed { .. }));
+        let Some(found) = finder.find(self.ids, &cqe, is_error) else {
             cold_path();
             return None;
         };
-        let is_chained = family == Family::Tavor && is_error && !found.implied;
-        let link = if is_chained { found.link() } else { None };
-        found.free(is_shared);
-        carry.received = Some(found.passed);
-        let outcome = if is_error && found.implied { Outcome::Sent } else { outcome };
+        let outcome = if found.implied { Outcome::Sent } else { outcome };
         let value = read(Completed { id: found.id, qp_number: cqe.qp_number(), outcome, cqe });
-        match link.and_then(|link| cqe.next_in_chain(link)) {
+        match found.link.and_then(|link| cqe.next_in_chain(link)) {
             // T10: the entry stays, as the flush of the next WQE.
             Some(rewritten) => self.walk.here().copy_in(0, &rewritten),
             None if found.implied => {}
-            None if consume(family, &mut self.walk) => carry.last_byte ^= OWNER,
+            None if consume(self.family, &mut self.walk) => self.last_byte ^= OWNER,
             None => {}
         }
         Some(value)
     }
 
-    /// Takes the next finished request for `sink`. Breaks with false at a stray entry.
     #[inline(always)]
-    fn hand_over<S: Sink>(
+    fn take_any<T>(
         &mut self,
-        kind: Kind,
-        completer: &mut Completer,
-        sink: &mut S,
-        again: bool,
-        carry: &mut Carry,
-    ) -> ControlFlow<bool> {
-        let note = self.take(
-            kind,
-            completer,
-            #[inline(always)]
-            |completed| {
-                if again { sink.read_again(completed) } else { sink.read(completed) }
-            },
-            carry,
-        );
-        let Some(note) = note else { return ControlFlow::Break(false) };
-        if sink.deliver(note) { ControlFlow::Continue(()) } else { ControlFlow::Break(true) }
+        tables: &mut [Table; 2],
+        read: impl FnOnce(Completed<'_>) -> T,
+    ) -> Option<T> {
+        let (is_send, is_error) = (self.entry().is_send(), self.entry().is_error());
+        let completer = self.completer(tables, is_send)?;
+        let success = if is_send { Outcome::Sent } else { Outcome::Received(completer.traits) };
+        let outcome = if is_error { Outcome::Failed { is_send } } else { success };
+        match is_send {
+            true => self.take(outcome, &mut SendFinder { completer, only_oldest: false }, read),
+            false => self.take(outcome, &mut ReceiveFinder(completer), read),
+        }
     }
 
-    /// Takes the next entry, and those after it that are alike.
+    /// Takes the entry, and those after it that are alike. Breaks with false at a stray one.
     #[inline(always)]
-    fn streak<S: Sink>(
+    fn take_streak<S: Sink>(&mut self, tables: &mut [Table; 2], sink: &mut S) -> ControlFlow<bool> {
+        if self.entry().is_error() {
+            cold_path();
+            let note = self.take_any(
+                tables,
+                #[inline(always)]
+                |completed| sink.read(completed),
+            );
+            return deliver(sink, note);
+        }
+        // Each usual kind gets a loop of its own.
+        if self.entry().is_send() {
+            let Some(completer) = self.completer(tables, true) else {
+                return ControlFlow::Break(false);
+            };
+            return self.repeat(Outcome::Sent, SendFinder { completer, only_oldest: false }, sink);
+        }
+        let Some(completer) = self.completer(tables, false) else {
+            return ControlFlow::Break(false);
+        };
+        let outcome = Outcome::Received(completer.traits);
+        if S::IDS == Ids::Plain {
+            self.like = self.like.with_sender_of(self.walk.here());
+        }
+        let Some(finder) = SharedFinder::new(completer) else {
+            return self.repeat(outcome, OwnFinder::new(completer), sink);
+        };
+        if self.family == Family::ConnectX {
+            // X23: the sender's place in the entry names an XRC receive's SRQ.
+            self.like = self.like.with_sender_of(self.walk.here());
+        }
+        self.repeat(outcome, finder, sink)
+    }
+
+    #[inline(always)]
+    fn repeat<S: Sink>(
         &mut self,
-        mut kind: Kind,
-        completer: &mut Completer,
+        outcome: Outcome,
+        mut finder: impl Find,
         sink: &mut S,
     ) -> ControlFlow<bool> {
-        let received = Some(completer.retired());
-        let mut carry = Carry { last_byte: kind.like.last_byte(), received };
-        let is_receive = matches!(kind.outcome, Outcome::Received(..));
-        let again = is_receive && S::IDS == Ids::Plain;
-        // X23: the sender's place in the entry names an XRC receive's SRQ.
-        if again || is_receive && kind.is_shared && self.family == Family::ConnectX {
-            kind.like = kind.like.with_sender_of(self.walk.here());
-        }
+        let again = S::IDS == Ids::Plain && outcome != Outcome::Sent;
         if again {
-            self.hand_over(kind, completer, sink, false, &mut carry)?;
-            if !sink.repeats() || !kind.like.is_shared_by(self.walk.here(), carry.last_byte) {
+            let note = self.take(
+                outcome,
+                &mut finder,
+                #[inline(always)]
+                |completed| sink.read(completed),
+            );
+            deliver(sink, note)?;
+            if !sink.repeats() || !self.like.is_shared_by(self.walk.here(), self.last_byte) {
                 return ControlFlow::Continue(());
             }
         }
         loop {
-            self.hand_over(kind, completer, sink, again, &mut carry)?;
-            if !kind.like.is_shared_by(self.walk.here(), carry.last_byte) {
+            let note = self.take(
+                outcome,
+                &mut finder,
+                #[inline(always)]
+                |completed| {
+                    if again { sink.read_again(completed) } else { sink.read(completed) }
+                },
+            );
+            deliver(sink, note)?;
+            if !self.like.is_shared_by(self.walk.here(), self.last_byte) {
                 return ControlFlow::Continue(());
             }
         }
     }
+}
+
+/// Breaks with true if the sink has had enough, and with false if the entry was stray.
+#[inline(always)]
+fn deliver<S: Sink>(sink: &mut S, note: Option<S::Note>) -> ControlFlow<bool> {
+    let Some(note) = note else {
+        cold_path();
+        return ControlFlow::Break(false);
+    };
+    if sink.deliver(note) { ControlFlow::Continue(()) } else { ControlFlow::Break(true) }
 }

@@ -76,6 +76,12 @@ impl SendQueue {
         link(family, std::mem::replace(&mut run.latest, draft.slot.lead()), draft, word);
     }
 
+    /// Whether any request of a run has an id other than 0.
+    #[inline(always)]
+    pub fn has_ids(&self, run: &Run) -> bool {
+        self.producer.ids_since(run.start).any(|id| id != 0)
+    }
+
     /// Asks for a completion of the last WQE of a run that is not empty.
     #[inline(always)]
     pub fn signal_last(&self, family: Family) {

@@ -6,7 +6,6 @@
 use std::sync::Arc;
 
 use gilboa_doorbell::{BlueFlame, Lead, Ledger, Mark, Pages, Producer, Ring, Span, Vacancy};
-use gilboa_wqe::address::DATAGRAM_UNITS;
 use gilboa_wqe::geometry::{Capacity, Extent, headroom};
 use gilboa_wqe::send::{self, AS_DOORBELL, Shape};
 use gilboa_wqe::{CHUNK, Family, Transport, UNIT, join, pair, signal};
@@ -144,8 +143,7 @@ impl SendQueue {
     }
 
     /// Gets the next slots ready, and says whether any is free.
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     pub fn look_ahead(&mut self) -> bool {
         let most = self.headroom.plan(self.producer.ring(), self.accepted());
         let free = self.producer.look_ahead(most);
@@ -169,6 +167,12 @@ impl SendQueue {
         }
     }
 
+    /// How many requests can be outstanding now.
+    #[inline(always)]
+    pub fn capacity(&self) -> u32 {
+        self.producer.capacity()
+    }
+
     /// Why there is no [vacancy](Self::vacancy).
     #[inline(always)]
     pub fn why_full(&self) -> Refusal {
@@ -180,7 +184,7 @@ impl SendQueue {
         }
     }
 
-    /// Checks a request, and [starts](Self::start) it in the next slot.
+    /// Checks a request, and [starts](Draft::new) it in the next slot.
     ///
     /// # Safety
     /// As for [`Self::vacancy`].
@@ -204,32 +208,17 @@ impl SendQueue {
         if checksums && !self.checksums {
             return Err(Refusal::NoChecksums);
         }
-        let mut draft = self.start(slot, transport, operation, Flags(flags));
+        let mut draft = Draft::new(slot, transport, operation);
+        self.flag(&mut draft, Flags(flags));
         draft.control |= pair(u32::from(checksums) * send::CHECKSUMS, 0);
         Ok(draft)
     }
 
-    /// Starts a WQE for an operation that [suits](gilboa_wqe::send::Opcode::suits) the queue. It gets
-    /// its slot by [`Self::accept`].
+    /// Gives a draft its flags, but for checksums. Every draft needs this once.
     #[inline(always)]
-    pub fn start(
-        &self,
-        slot: Vacancy<CHUNK>,
-        transport: Transport,
-        operation: Operation,
-        Flags(flags): Flags,
-    ) -> Draft {
-        let mut draft = Draft {
-            slot,
-            opcode: operation.opcode(),
-            units: if transport == Transport::Ud { 1 + DATAGRAM_UNITS } else { 1 },
-            self_contained: false,
-            head: Shape::new(operation.opcode(), flags & Flags::FENCE != 0),
-            is_datagram: transport == Transport::Ud,
-            control: join(self.flags[(flags >> 1 & 3) as usize], 0),
-        };
-        draft.describe(operation);
-        draft
+    pub fn flag(&self, draft: &mut Draft, Flags(flags): Flags) {
+        draft.control |= join(self.flags[(flags >> 1 & 3) as usize], 0);
+        draft.head = draft.head.fenced(flags & Flags::FENCE != 0);
     }
 
     /// Gives the latest draft its slot, and its completion the `id`. Before the next is begun, it must

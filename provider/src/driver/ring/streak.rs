@@ -41,12 +41,6 @@ impl Likeness {
         Self { sender: Some(entry.read(SENDER)), ..self }
     }
 
-    /// ConnectX: the last byte of another such entry on this lap.
-    #[inline(always)]
-    pub(super) fn last_byte(&self) -> u8 {
-        self.kind[0]
-    }
-
     /// Whether the card has written `entry`, and it is alike. Its owner byte is loaded alone, first (C2).
     #[inline(always)]
     pub(super) fn is_shared_by(&self, entry: Span<'_>, last_byte: u8) -> bool {

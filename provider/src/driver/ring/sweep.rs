@@ -9,16 +9,19 @@ use gilboa_wqe::cqe::{self, Cqe, OWNER, OWNER_OFFSET};
 use super::{CompletionRing, Key};
 
 impl CompletionRing {
+    #[inline]
     fn entry(&self, ahead: u32) -> Span<'_> {
         self.cursor.at(self.cursor.passed().wrapping_add(ahead))
     }
 
     /// The owner bit of a ring's entry `index`, once the card has written it (X15).
+    #[inline]
     fn valid_bit(&self, ring: &Cursor<{ cqe::BYTES }>, index: u32) -> u8 {
         if self.family == Family::ConnectX { ring.parity_at(index) } else { 0 }
     }
 
     /// A copy of the entry `ahead` of the next one, if the card has written it.
+    #[inline]
     pub fn peek(&self, ahead: u32) -> Option<Cqe> {
         let valid = self.valid_bit(&self.cursor, self.cursor.passed().wrapping_add(ahead));
         if ahead >= self.slots() || self.entry(ahead).load_u8(OWNER_OFFSET) & OWNER != valid {

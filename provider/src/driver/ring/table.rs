@@ -4,7 +4,7 @@ use std::collections::TryReserveError;
 use std::mem;
 use std::ptr::NonNull;
 
-use gilboa_doorbell::Ledger;
+use gilboa_doorbell::{Ledger, barrier};
 
 use super::{Completer, Key};
 
@@ -36,11 +36,28 @@ impl Table {
         Self { recent: place_of(&mut entries, 0), entries, shift: 31, used: 0, nothing }
     }
 
+    /// Fibonacci hashing spreads the evenly spaced numbers that the kernel gives out.
+    #[inline(always)]
+    fn home(&self, number: u32) -> usize {
+        (number.wrapping_mul(0x9e37_79b1) >> self.shift) as usize
+    }
+
+    /// Whether it is too large to stay in a core's own cache.
+    #[inline(always)]
+    pub(super) fn is_large(&self) -> bool {
+        self.used > 256
+    }
+
+    /// Starts to fetch the entry for `number`.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, number: u32) {
+        barrier::prefetch(self.entries.as_ptr().wrapping_add(self.home(number)));
+    }
+
     /// Where `number` is, or else the vacant entry where it would go.
     #[inline(always)]
     fn position(&self, number: u32) -> Result<usize, usize> {
-        // Fibonacci hashing spreads the evenly spaced numbers that the kernel gives out.
-        let mut index = (number.wrapping_mul(0x9e37_79b1) >> self.shift) as usize;
+        let mut index = self.home(number);
         loop {
             // SAFETY: a hash has `32 - shift` bits, and `after` wraps round.
             let found = unsafe { self.entries.get_unchecked(index) }.number;
