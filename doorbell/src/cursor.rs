@@ -116,11 +116,14 @@ impl<const BYTES: usize> Walk<'_, BYTES> {
     /// Moves to the next slot, and says whether that is the ring's first.
     #[inline(always)]
     pub fn advance(&mut self) -> bool {
-        self.here = self.here.wrapping_add(self.stride);
+        // One step is better off without copies, which take registers.
+        let Cursor { stride, end, .. } = *self.cursor;
+        let (stride, end) = if self.is_short { (stride, end) } else { (self.stride, self.end) };
+        self.here = self.here.wrapping_add(stride);
         if self.is_short {
             self.cursor.passed = self.cursor.passed.wrapping_add(1);
         }
-        if self.here != self.end {
+        if self.here != end {
             return false;
         }
         std::hint::cold_path();

@@ -70,7 +70,7 @@ impl<const LEAST: usize> Ring<LEAST> {
         // SAFETY: `new` checked the stride, and that all slots up to `last` lie in the pages.
         unsafe {
             assert_unchecked(self.stride as usize >= LEAST);
-            let start = self.start.add(index.unchecked_mul(self.stride) as usize);
+            let start = self.start.add(index.wrapping_mul(self.stride) as usize);
             Span::new(sync::folded(start), self.stride as usize)
         }
     }

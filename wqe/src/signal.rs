@@ -14,14 +14,19 @@ pub const CQ_REGISTER: usize = 0x20;
 /// Arbel: the most WQEs that one send doorbell covers (A3).
 pub const MAX_PER_SEND_DOORBELL: u32 = 255;
 
-/// A work queue's number, placed as in its doorbells.
+/// A queue's number, placed as in its doorbells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Named(pub(crate) u64);
 
 impl Named {
-    /// The number has 24 bits.
+    /// A work queue's, which has 24 bits.
     pub const fn new(number: u32) -> Self {
         Self(pair(0, number << 8))
+    }
+
+    /// Tavor: a CQ's, with the command that consumes entries (T12).
+    pub const fn for_consuming(cq_number: u32) -> Self {
+        Self(pair(1 << 24 | cq_number, 0))
     }
 }
 
@@ -71,8 +76,8 @@ pub const fn consumer_record(family: Family, consumed: u32) -> u32 {
 
 /// Tavor: `count` more entries of a CQ are consumed (T12).
 #[inline(always)]
-pub const fn tavor_consumed(cq_number: u32, count: u32) -> u64 {
-    pair(1 << 24 | cq_number, count.wrapping_sub(1))
+pub const fn tavor_consumed(Named(cq): Named, count: u32) -> u64 {
+    cq | pair(0, count.wrapping_sub(1))
 }
 
 /// Arbel: what a doorbell record is for (A5).

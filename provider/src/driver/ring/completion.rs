@@ -5,8 +5,9 @@ use std::collections::TryReserveError;
 use std::sync::Arc;
 
 use gilboa_doorbell::{Cursor, Pages, Ring, barrier};
+use gilboa_wqe::Family;
 use gilboa_wqe::cqe::{self, Cqe, OWNER, OWNER_OFFSET};
-use gilboa_wqe::{Family, signal};
+use gilboa_wqe::signal::{self, Named};
 
 use super::reader::consume;
 use super::table::Table;
@@ -88,6 +89,7 @@ impl CompletionRing {
 
     /// An empty CQ in an [initialised](Self::initialise) ring.
     pub fn new(family: Family, ring: Ring<{ cqe::BYTES }>, bell: Bell) -> Self {
+        let bell = Bell { named: Named::for_consuming(bell.number), ..bell };
         Self {
             cursor: Cursor::new(ring, 0),
             family,
@@ -142,7 +144,7 @@ impl CompletionRing {
         } else if consumed != self.reported {
             // T12
             let count = consumed.wrapping_sub(std::mem::replace(&mut self.reported, consumed));
-            let doorbell = signal::tavor_consumed(self.bell.number, count);
+            let doorbell = signal::tavor_consumed(self.bell.named, count);
             self.bell.uar.ring_64::<{ signal::CQ_REGISTER }>(doorbell);
         }
     }

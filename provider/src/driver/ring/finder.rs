@@ -47,13 +47,14 @@ impl Find for OwnFinder<'_> {
         let (entry, link) = if cqe.family == Family::ConnectX {
             (book.wrapped(self.count), None)
         } else {
-            let mut slot = named_slot(cqe, self.completer.stride_log);
-            if slot >= book.slots() {
-                cold_path();
+            let named = named_slot(cqe, self.completer.stride_log);
+            let (slot, entry) = match book.entry(named) {
+                Some(entry) => (named, entry),
                 // A9
-                slot = (cqe.wqe() == u32::MAX).then_some(book.last())?;
-            }
-            (book.entry(slot)?, self.completer.link(cqe.family, is_error, slot))
+                None if cqe.wqe() == u32::MAX => (book.last(), book.entry(book.last())?),
+                None => return None,
+            };
+            (entry, self.completer.link(cqe.family, is_error, slot))
         };
         let id = ids.read(entry);
         self.count = self.count.wrapping_add(1);
@@ -127,7 +128,10 @@ impl Find for SendFinder<'_> {
                 Family::ConnectX => (wqe & last, wqe.wrapping_sub(passed) & 0xffff),
                 Family::Arbel => (named, named.wrapping_sub(passed) & last),
                 Family::Tavor if named >= oldest => (named, named - oldest),
-                Family::Tavor => (named, named + book.slots() - oldest),
+                Family::Tavor => {
+                    cold_path();
+                    (named, named + book.slots() - oldest)
+                }
             };
             if if family == Family::ConnectX { skipped } else { named } >= book.slots() {
                 return None;
@@ -164,7 +168,11 @@ impl Completer {
 
 #[inline(always)]
 fn after(book: Book<'_>, slot: u32) -> u32 {
-    if slot == book.last() { 0 } else { slot + 1 }
+    if slot == book.last() {
+        cold_path();
+        return 0;
+    }
+    slot + 1
 }
 
 impl Ids {
