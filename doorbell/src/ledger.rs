@@ -101,13 +101,12 @@ impl<'a> Book<'a> {
     /// The entry of a slot that the card named, if there is such a slot.
     #[inline(always)]
     pub fn entry(self, slot: u32) -> Option<Entry<'a>> {
-        // SAFETY: a slot below `slots` is at most `last`.
-        if slot < self.slots {
-            Some(unsafe { self.entry_unchecked(slot as usize) })
-        } else {
+        if slot >= self.slots {
             std::hint::cold_path();
-            None
+            return None;
         }
+        // SAFETY: a slot below `slots` is at most `last`.
+        Some(unsafe { self.entry_unchecked(slot as usize) })
     }
 
     /// The entry that `counter` comes to, where the number of slots is a power of two.

@@ -84,10 +84,10 @@ impl<T: Transport, F: Select> Sender<T, F> {
     /// last request is signalled, and the buffers of the others come back with it.
     #[inline(always)]
     pub fn batch<R>(&mut self, fill: impl FnOnce(&mut Batch<'_, T, F>) -> R) -> R {
-        // A destructor would force the batch into memory, for the sake of the unwinding path.
         // SAFETY: the run ends before the borrow of this sender does.
-        let mut batch =
-            Batch { run: unsafe { self.queue.run() }, sender: self, is_self_contained: false };
+        let run = unsafe { self.queue.run() };
+        // A destructor would force the batch into memory, for the sake of the unwinding path.
+        let mut batch = Batch { run, sender: self, is_self_contained: false };
         let outcome = panic::catch_unwind(AssertUnwindSafe(
             #[inline(always)]
             || fill(&mut batch),

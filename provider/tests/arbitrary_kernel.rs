@@ -124,7 +124,7 @@ fn exercise(card: Card) -> gilboa::Result<()> {
         }
         .unwrap();
         halves.send.accept(&draft, 0);
-        halves.send.post(family, draft);
+        halves.send.post(family, &draft);
     }
     halves
         .receive

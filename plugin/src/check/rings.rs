@@ -41,7 +41,7 @@ pub(super) fn posted_receive(
     place: u32,
 ) -> Option<(u32, Vec<u8>)> {
     match kind {
-        ReceiverKind::Qp => object::<Qp>(queue).visit_receive()?.posted(place).map(copied),
+        ReceiverKind::Qp => object::<Qp>(queue).visit_receive().as_ref()?.posted(place).map(copied),
         ReceiverKind::Srq => Some(copied((place, object::<Srq>(queue).visit().slot(place)?))),
         ReceiverKind::Wq => object::<Wq>(queue).visit().posted(place).map(copied),
     }

@@ -103,7 +103,7 @@ pub(crate) struct Sending {
 pub(crate) struct Qp {
     pub(crate) head: UnsafeCell<QpHead>,
     pub(super) send: Option<BiasedLock<Sending>>,
-    pub(super) receive: Option<BiasedLock<ReceiveQueue>>,
+    pub(super) receive: BiasedLock<Option<ReceiveQueue>>,
     /// The code for this family and transport. It refuses unless `send` is there.
     pub(super) post_send: Post<ibv_qp, ibv_send_wr>,
     send_cq: Option<UsedCq>,
@@ -144,7 +144,7 @@ impl Qp {
             let (send, receive) = unsafe {
                 let send =
                     BiasedLock::unless(single_threaded, Sending { queue: halves.send, batch });
-                (Some(send), halves.receive.map(|queue| BiasedLock::unless(single_threaded, queue)))
+                (Some(send), BiasedLock::unless(single_threaded, halves.receive))
             };
             let (post_send, send_cq) =
                 (send::choose(family, transport), Some(UsedCq(send_cq.into())));
@@ -162,7 +162,7 @@ impl Qp {
                 post_send: send::no_queue,
 
                 send: None,
-                receive: None,
+                receive: BiasedLock::new(None),
                 send_cq: None,
                 receive_cq: None,
                 driver: create(cookie)?,
@@ -176,8 +176,8 @@ impl Qp {
     }
 
     /// The receive queue, likewise.
-    pub(crate) fn visit_receive(&self) -> Option<Visit<'_, ReceiveQueue>> {
-        self.receive.as_ref().map(BiasedLock::visit)
+    pub(crate) fn visit_receive(&self) -> Visit<'_, Option<ReceiveQueue>> {
+        self.receive.visit()
     }
 
     /// Each CQ is locked alone, so there is no order to keep between them (C13).

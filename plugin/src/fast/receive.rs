@@ -1,7 +1,7 @@
 //! `ibv_post_recv`, `ibv_post_srq_recv` and `ibv_post_wq_recv`.
 
 use gilboa::driver::doorbell::BiasedLock;
-use gilboa::driver::ring::{ReceiveRun, Receives, Refusal, Short};
+use gilboa::driver::ring::{ReceiveQueue, ReceiveRun, Receives, Refusal, SharedQueue, Short};
 use gilboa::driver::wqe::segment::Sge;
 use gilboa_ibverbs::{ibv_qp, ibv_recv_wr, ibv_srq, ibv_wq};
 use libc::c_int;
@@ -17,12 +17,7 @@ pub(super) unsafe extern "C" fn post_recv<const F: usize>(
     bad: Bad,
 ) -> c_int {
     // SAFETY: libibverbs has read this QP's context, so it is one of ours. The rest is passed on.
-    unsafe {
-        match &(*qp.cast::<Qp>()).receive {
-            Some(queue) if try_usual::<F, _>(queue, wr) => 0,
-            _ => post_any_to_qp::<F>(qp, wr, bad),
-        }
-    }
+    unsafe { post::<F, _>(&(*qp.cast::<Qp>()).receive, wr, bad) }
 }
 
 pub(super) unsafe extern "C" fn post_srq_recv<const F: usize>(
@@ -43,32 +38,39 @@ pub(super) unsafe extern "C" fn post_wq_recv(
     unsafe { post::<CONNECTX, _>(&(*wq.cast::<Wq>()).queue, wr, bad) }
 }
 
-#[cold]
-#[inline(never)]
-unsafe extern "C" fn post_any_to_qp<const F: usize>(
-    qp: *mut ibv_qp,
-    wr: *mut ibv_recv_wr,
-    bad: Bad,
-) -> c_int {
-    // SAFETY: as in `post_recv`.
-    unsafe {
-        match &(*qp.cast::<Qp>()).receive {
-            Some(queue) => post_any::<F, _>(queue, wr, bad),
-            None => refuse(Refusal::NoQueue, wr, bad),
+/// What a lock holds: a queue, or for a QP perhaps none.
+trait Holder {
+    fn queue(&mut self) -> Option<&mut impl Receives>;
+}
+
+macro_rules! holders {
+    ($($holder:ty: |$this:ident| $queue:expr;)*) => {$(
+        impl Holder for $holder {
+            #[inline(always)]
+            fn queue(&mut self) -> Option<&mut impl Receives> {
+                let $this = self;
+                $queue
+            }
         }
-    }
+    )*};
+}
+
+holders! {
+    Option<ReceiveQueue>: |maybe| maybe.as_mut();
+    ReceiveQueue: |queue| Some(queue);
+    SharedQueue: |queue| Some(queue);
 }
 
 /// # Safety
 /// The requests and their lists are valid, and `bad` is null or writable.
 #[inline(always)]
-unsafe fn post<const F: usize, Q: Receives>(
-    queue: &BiasedLock<Q>,
+unsafe fn post<const F: usize, Q: Holder>(
+    lock: &BiasedLock<Q>,
     wr: *mut ibv_recv_wr,
     bad: Bad,
 ) -> c_int {
     // SAFETY: the caller's promise.
-    unsafe { if try_usual::<F, Q>(queue, wr) { 0 } else { post_any::<F, Q>(queue, wr, bad) } }
+    unsafe { if try_usual::<F, Q>(lock, wr) { 0 } else { post_any::<F, Q>(lock, wr, bad) } }
 }
 
 /// Posts a request that is alone and has one entry, unless it is refused.
@@ -76,10 +78,7 @@ unsafe fn post<const F: usize, Q: Receives>(
 /// # Safety
 /// The request and its list are valid.
 #[inline(always)]
-unsafe fn try_usual<const F: usize, Q: Receives>(
-    queue: &BiasedLock<Q>,
-    wr: *mut ibv_recv_wr,
-) -> bool {
+unsafe fn try_usual<const F: usize, Q: Holder>(lock: &BiasedLock<Q>, wr: *mut ibv_recv_wr) -> bool {
     // SAFETY: the caller's promise. No receive lock is held between calls.
     unsafe {
         if let Some(request) = wr.as_ref()
@@ -87,7 +86,8 @@ unsafe fn try_usual<const F: usize, Q: Receives>(
             && request.num_sge == 1
             && let Some(entry) = request.sg_list.cast::<Sge>().as_ref()
             && entry.is_ordinary()
-            && let Some(mut queue) = queue.lock_if_biased()
+            && let Some(mut holder) = lock.lock_if_biased()
+            && let Some(queue) = holder.queue()
             && queue.lists().is_short()
         {
             return queue.post(FAMILIES[F], &request.wr_id, Short(entry)).is_ok();
@@ -98,15 +98,19 @@ unsafe fn try_usual<const F: usize, Q: Receives>(
 
 #[cold]
 #[inline(never)]
-unsafe extern "C" fn post_any<const F: usize, Q: Receives>(
-    queue: &BiasedLock<Q>,
+unsafe extern "C" fn post_any<const F: usize, Q: Holder>(
+    lock: &BiasedLock<Q>,
     mut wr: *mut ibv_recv_wr,
     bad: Bad,
 ) -> c_int {
     let family = FAMILIES[F];
     // SAFETY: as in `post`.
     contained(libc::EIO, || unsafe {
-        let (mut queue, mut run) = (queue.lock(), ReceiveRun::default());
+        let (mut holder, mut run) = (lock.lock(), ReceiveRun::default());
+        let Some(queue) = holder.queue() else {
+            drop(holder);
+            return refuse(Refusal::NoQueue, wr, bad);
+        };
         let outcome = loop {
             let Some(request) = wr.as_ref() else { break Ok(()) };
             let list = entries(request.sg_list, request.num_sge as usize);
@@ -119,7 +123,7 @@ unsafe extern "C" fn post_any<const F: usize, Q: Receives>(
         };
         // C22
         queue.ring(family, run);
-        drop(queue);
+        drop(holder);
         outcome.map_or_else(|refusal| refuse(refusal, wr, bad), |()| 0)
     })
 }

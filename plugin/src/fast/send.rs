@@ -30,14 +30,15 @@ pub(super) unsafe extern "C" fn post_send<const F: usize>(
     // SAFETY: libibverbs has read this QP's context, so it is one of ours. The rest is passed on.
     unsafe {
         // These always have a send queue, and their type shares a cache line with the context.
-        if (*qp).qp_type == IBV_QPT_RC {
-            return usual::<F, RC>(qp, wr, bad);
+        if (*qp).qp_type == IBV_QPT_UD {
+            cold_path();
+            return post_usual::<F, UD>(qp, wr, bad);
         }
-        cold_path();
-        match (*qp).qp_type {
-            IBV_QPT_UD => post_usual::<F, UD>(qp, wr, bad),
-            _ => ((*qp.cast::<Qp>()).post_send)(qp, wr, bad),
+        if (*qp).qp_type != IBV_QPT_RC {
+            cold_path();
+            return ((*qp.cast::<Qp>()).post_send)(qp, wr, bad);
         }
+        usual::<F, RC>(qp, wr, bad)
     }
 }
 
@@ -201,7 +202,11 @@ unsafe fn try_one<const F: usize, const T: usize, const IMMEDIATE: bool, const I
                         cold_path();
                         return false;
                     }
-                    let Some(slot) = queue.known_vacancy() else { return false };
+                    let slot = match &run {
+                        Some(run) => queue.known_vacancy_in(run),
+                        None => queue.known_vacancy(),
+                    };
+                    let Some(slot) = slot else { return false };
                     // Refusing early frees the registers that a refusal needs.
                     if transport == Transport::Ud && slot.span().length() < 2 * CHUNK {
                         cold_path();
@@ -268,7 +273,11 @@ unsafe extern "C" fn post_any<const F: usize, const T: usize>(
             return libc::EIO;
         };
         let queue = &mut (*sending(qp).unguarded()).queue;
-        let outcome = contained(None, move || Some(post_list::<F, T>(queue, first)));
+        let outcome = contained(
+            None,
+            #[inline(always)]
+            move || Some(post_list::<F, T>(queue, first)),
+        );
         held.release();
         match outcome {
             Some(Ok(())) => 0,
@@ -282,7 +291,7 @@ unsafe extern "C" fn post_any<const F: usize, const T: usize>(
 ///
 /// # Safety
 /// The requests are valid.
-#[inline(never)]
+#[inline(always)]
 unsafe fn post_list<const F: usize, const T: usize>(
     queue: &mut SendQueue,
     first: *mut ibv_send_wr,
@@ -293,22 +302,43 @@ unsafe fn post_list<const F: usize, const T: usize>(
     // SAFETY: the caller's promise; each draft joins the run before the next is begun.
     let outcome = unsafe {
         loop {
+            next = add_usual::<F, T>(queue, next, &mut run);
             let Some(wr) = next.as_ref() else { break Ok(()) };
-            if wr.send_flags & !Flags::USUAL != 0
-                || !try_one::<F, T, false, 0>(queue, wr, Some(&mut run))
-            {
-                cold_path();
-                let mut copy = run;
-                match add_any::<F, T>(queue, wr, &mut copy) {
-                    Ok(latest) => (run, is_self_contained) = (copy, latest),
-                    Err(refusal) => break Err((refusal, next)),
-                }
+            match add_any::<F, T>(queue, wr, &mut run) {
+                Ok(latest) => is_self_contained = latest,
+                Err(refusal) => break Err((refusal, next)),
             }
             next = wr.next;
         }
     };
     queue.ring(family, run, is_self_contained);
     outcome
+}
+
+/// Adds requests to a run for as long as they are usual, and returns the first that is not. It makes no
+/// call, so that its loop has all registers to itself.
+///
+/// # Safety
+/// The requests are valid.
+#[inline(never)]
+unsafe fn add_usual<const F: usize, const T: usize>(
+    queue: &mut SendQueue,
+    mut next: *mut ibv_send_wr,
+    run: &mut Run,
+) -> *mut ibv_send_wr {
+    let mut copy = *run;
+    // SAFETY: the caller's promise.
+    unsafe {
+        while let Some(wr) = next.as_ref()
+            && queue.known_vacancy_in(&copy).is_some()
+            && wr.send_flags & !Flags::USUAL == 0
+            && try_one::<F, T, false, 0>(queue, wr, Some(&mut copy))
+        {
+            next = wr.next;
+        }
+    }
+    *run = copy;
+    next
 }
 
 /// Adds any request to a run, and says whether it is self-contained.

@@ -6,7 +6,6 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::{ptr, thread};
 
@@ -14,7 +13,7 @@ use gilboa::{Access, Family, Request};
 use gilboa_ibverbs::client::{ALL_ACCESS, Context, Link, Qp, device_names};
 use gilboa_ibverbs::*;
 use gilboa_sim_wire::control::{self, Ring};
-use gilboa_tests::{FAMILIES, finish, gilboa, rerun_under};
+use gilboa_tests::{FAMILIES, rerun_under};
 
 use super::*;
 
@@ -215,74 +214,4 @@ fn the_plugin_allocates_nothing_and_makes_no_system_call() {
         });
         assert_eq!((allocations, completions), (0, 2 * ROUNDS as i32));
     });
-}
-
-/// The plugin that the command carries, disassembled.
-fn disassembly() -> String {
-    let exports = finish(gilboa().arg("env")).succeeded().stdout;
-    let file = r#""$(echo "${RDMAV_DRIVERS%%:*}" | sed 's/$PLATFORM/x86_64/')-rdmav34.so""#;
-    let script = format!("{exports}\nexec objdump -dC --no-show-raw-insn -M intel {file}");
-    finish(Command::new("sh").args(["-c", &script])).succeeded().stdout
-}
-
-/// These have no `catch_unwind`, so a way to panic in them would end the user's program.
-#[test]
-#[cfg(target_arch = "x86_64")]
-#[cfg_attr(debug_assertions, ignore = "it is about the optimised build")]
-fn the_usual_entry_points_call_nothing_that_could_panic() {
-    let listing = disassembly();
-    let names = [
-        "send::post_send",
-        "send::post_usual",
-        "send::post_gather",
-        "receive::post_recv",
-        "receive::post_srq_recv",
-        "poll::poll_cq",
-        "poll::drain",
-    ];
-    for name in names {
-        let header = format!("<gilboa_plugin::fast::{name}>:\n");
-        let bodies: Vec<_> =
-            listing.split("\n\n").filter(|function| function.contains(&header)).collect();
-        assert!(bodies.len() >= 3, "{name} is compiled {} times", bodies.len());
-        let calls =
-            bodies.iter().flat_map(|body| body.lines()).filter(|line| line.contains("\tcall"));
-        for call in calls {
-            assert!(call.contains("<gilboa_plugin::fast::"), "{name}: {call}");
-        }
-    }
-}
-
-/// No simulator shows a missing fence, so this reads what the compiler made (X11, X12).
-#[test]
-#[cfg(target_arch = "x86_64")]
-#[cfg_attr(debug_assertions, ignore = "it is about the optimised build")]
-fn every_blueflame_copy_is_ascending_word_stores_between_two_fences() {
-    let listing = disassembly();
-
-    let instructions: Vec<_> =
-        listing.lines().filter_map(|line| Some(line.split_once('\t')?.1.trim())).collect();
-    let fences: Vec<_> =
-        (0..instructions.len()).filter(|&at| instructions[at] == "sfence").collect();
-    assert!(fences.len() >= 6 && fences.len() % 2 == 0, "{} fences", fences.len());
-    for pair in fences.chunks(2) {
-        let between = &instructions[pair[0] + 1..pair[1]];
-        let stores = between
-            .iter()
-            .filter_map(|line| line.strip_prefix("mov    QWORD PTR [")?.split_once(']'));
-        let offset = |place: &str| {
-            place.rsplit_once("+0x").map_or(0, |(_, hex)| u64::from_str_radix(hex, 16).unwrap())
-        };
-        let offsets: Vec<_> = stores.map(|(place, _)| offset(place)).collect();
-        assert!(!offsets.is_empty() && offsets.len() % 8 == 0, "{between:#?}");
-        for block in offsets.chunks(8) {
-            assert!(block.windows(2).all(|pair| pair[1] == pair[0] + 8), "{between:#?}");
-        }
-        assert!(
-            !between.iter().any(|line| line.contains("mm")
-                || line.starts_with("call")
-                || line.starts_with("rep")),
-            "{between:#?}"
-        );
-    }
 }

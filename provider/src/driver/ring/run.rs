@@ -45,7 +45,17 @@ impl SendQueue {
         Run { start, withhold: send::OWNER, latest, next: self.producer.next() }
     }
 
-    /// Like [`Self::vacancy`], for a run that has got all drafts since it started.
+    /// Like [`Self::known_vacancy`], for a run that has got all drafts since it started.
+    ///
+    /// # Safety
+    /// As for [`Self::vacancy`].
+    #[inline(always)]
+    pub unsafe fn known_vacancy_in(&self, run: &Run) -> Option<Vacancy<CHUNK>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.producer.vacancy_at(run.next) }
+    }
+
+    /// Like [`Self::vacancy`], for such a run.
     ///
     /// # Safety
     /// As for [`Self::vacancy`].
@@ -53,12 +63,12 @@ impl SendQueue {
     pub unsafe fn vacancy_in(&mut self, run: &mut Run) -> Option<Vacancy<CHUNK>> {
         // SAFETY: the caller's promise.
         unsafe {
-            if let Some(slot) = self.producer.vacancy_at(run.next) {
+            if let Some(slot) = self.known_vacancy_in(run) {
                 return Some(slot);
             }
             self.look_ahead();
             run.next = self.producer.next();
-            self.producer.vacancy_at(run.next)
+            self.known_vacancy_in(run)
         }
     }
 
