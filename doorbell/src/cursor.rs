@@ -44,7 +44,11 @@ impl<const BYTES: usize> Cursor<BYTES> {
 
     #[inline(always)]
     fn tail(ring: &Ring<BYTES>, counter: u32) -> Span<'_> {
-        ring.wrapped(counter).part(ring.stride() as usize - BYTES, BYTES)
+        const { assert!(BYTES.is_multiple_of(8)) };
+        // SAFETY: a slot has at least `BYTES`, and its stride is a multiple of 8 too.
+        unsafe {
+            Span::new(ring.wrapped(counter).start().add(ring.stride() as usize - BYTES), BYTES)
+        }
     }
 
     /// The number of slots.

@@ -98,3 +98,19 @@ fn revoking_a_bias_that_is_in_use_loses_no_update() {
         assert_eq!(*lock.lock(), [own + 50; 2]);
     }
 }
+
+#[test]
+fn a_waived_lock_goes_to_any_thread_at_once() {
+    // SAFETY: the two threads never have a guard at the same time.
+    let lock = unsafe { BiasedLock::unless(true, [0; 2]) };
+    // Any other lock would now keep the second thread waiting for ever.
+    let _never_released = lock.lock().hold();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            bump(&mut lock.lock());
+            // SAFETY: this thread holds no guard.
+            assert!(unsafe { lock.lock_if_biased() }.is_some());
+        });
+    });
+    assert_eq!(*lock.lock(), [1; 2]);
+}

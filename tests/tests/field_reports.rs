@@ -99,7 +99,7 @@ fn a_cq_past_the_locked_memory_limit_names_it() {
     }
 }
 
-/// efficient/rdma_bench issue 4.
+/// As reported against efficient/rdma_bench.
 #[test]
 fn roce_without_a_grh_is_refused() {
     let phrases = ["INIT to RTR: is_global is 0", "Ethernet", "grh.dgid", "grh.sgid_index"];

@@ -14,7 +14,8 @@ use gilboa_ibverbs::{ibv_ah, ibv_data_buf, ibv_mw, ibv_mw_bind_info, ibv_qp_ex, 
 use libc::{c_int, c_void};
 
 use super::objects::Sending;
-use super::send::{ah, bind, bytes, destination_mac, entries, memory, sending};
+use super::request::{ah, bind, bytes, destination_mac, entries, memory};
+use super::send::sending;
 use super::{FAMILIES, TRANSPORTS, contained, report, specialised};
 
 /// The requests since `ibv_wr_start`.

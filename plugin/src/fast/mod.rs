@@ -7,11 +7,11 @@
 //! reads their disassembly. They leave all else, refusals too, to general ones that contain panics.
 
 mod batch;
-
 mod extended_poll;
 mod objects;
 mod poll;
 mod receive;
+mod request;
 mod send;
 
 use std::panic::{self, AssertUnwindSafe};

@@ -15,7 +15,6 @@ use gilboa_ibverbs::{ibv_ah, ibv_cq_ex, ibv_qp, ibv_qp_ex, ibv_send_wr, ibv_srq,
 use gilboa_uverbs_abi as abi;
 
 use super::batch::{self, Batch};
-
 use super::extended_poll::{self, Current};
 use super::{Post, receive, send};
 use crate::heap::Place;

@@ -6,7 +6,7 @@ use gilboa::driver::wqe::segment::Sge;
 use gilboa_ibverbs::{ibv_qp, ibv_recv_wr, ibv_srq, ibv_wq};
 use libc::c_int;
 
-use super::send::entries;
+use super::request::entries;
 use super::{CONNECTX, FAMILIES, Qp, Srq, Wq, contained, refuse};
 
 type Bad = *mut *mut ibv_recv_wr;

@@ -1,5 +1,6 @@
 //! Finds the MAC address and VLAN behind a RoCE GID (X24 to X26).
 
+mod message;
 mod netlink;
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};

@@ -16,7 +16,7 @@ use crate::rig::*;
 under_gilboa! {
     FAMILIES: d3_empty_sges_carry_nothing, d4_a_size_past_the_limit_sets_errno,
         d9_a_stray_cqe_loses_no_completion, d12_a_request_that_cannot_work_is_refused,
-        d13_an_empty_receive_queue_is_legal_and_tso_is_not_offered, d14_an_address_vector_holds_only_what_it_should,
+        d13_an_empty_receive_queue_is_legal, d14_an_address_vector_holds_only_what_it_should,
         d15_a_cq_cannot_shrink_below_its_entries, d16_an_atomic_is_eight_bytes_long;
     CONNECTX3: d6_the_reported_sizes_of_the_largest_wqe_work, d7_the_largest_wqes_are_stamped,
         d8_an_invalidation_ignores_what_the_completion_held, d11_destroying_an_xrc_srq_spares_datagrams,
@@ -240,14 +240,23 @@ fn d12_an_empty_frame_is_refused(rig: &Rig) {
     is_invalid(&raw_end(&rig.a).qp, Request::send(&[]));
 }
 
-fn d13_an_empty_receive_queue_is_legal_and_tso_is_not_offered(rig: &Rig) {
+fn d13_an_empty_receive_queue_is_legal(rig: &Rig) {
     let (a, b) = joined(
         rig.a.end(IBV_QPT_RC, |qp| qp.depth(4, 0).sges(1, 0)),
         rig.b.end(IBV_QPT_RC, |qp| qp),
     );
     assert!(a.qp.caps().max_recv_wr <= 1);
     a.reaches(&b);
-    assert_eq!(rig.a.context.query_device_ex().unwrap().tso_caps, ibv_tso_caps::default());
+}
+
+#[test]
+fn d13_only_stock_offers_tso() {
+    for provider in [Provider::Stock, Provider::Gilboa] {
+        provider.run("connectx3-roce", &[], |rig| {
+            let offers = rig.a.context.query_device_ex().unwrap().tso_caps.max_tso != 0;
+            assert_eq!(offers, !rig.a.context.served_by_gilboa().unwrap());
+        });
+    }
 }
 
 /// The expected rates are what the kernel's `mthca_get_rate` gives on these ports.

@@ -80,11 +80,7 @@ impl CompletionRing {
         head: Head,
         read: impl FnOnce(Completed<'_>) -> T,
     ) -> Option<T> {
-        let mut reader = Reader::new(family, ids, self.cursor.walk(true), head);
-        if reader.entry().is_error() {
-            cold_path();
-            return None;
-        }
+        let mut reader = Reader::new(family, ids, self.cursor.walk(true), head).if_successful()?;
         let completer = reader.completer(&mut self.tables, true)?;
         reader.take(
             Outcome::Sent,
@@ -101,11 +97,7 @@ impl CompletionRing {
         head: Head,
         read: impl FnOnce(Completed<'_>) -> T,
     ) -> Option<T> {
-        let mut reader = Reader::new(family, ids, self.cursor.walk(true), head);
-        if reader.entry().is_error() {
-            cold_path();
-            return None;
-        }
+        let mut reader = Reader::new(family, ids, self.cursor.walk(true), head).if_successful()?;
         let completer = reader.completer(&mut self.tables, false)?;
         reader.take(Outcome::Received(completer.traits), &mut ReceiveFinder(completer), read)
     }
@@ -195,6 +187,15 @@ impl<'a> Reader<'a> {
         Head(last_byte): Head,
     ) -> Self {
         Self { family, ids, like: Likeness::of(family, walk.here(), last_byte), walk, last_byte }
+    }
+
+    #[inline(always)]
+    fn if_successful(self) -> Option<Self> {
+        if self.entry().is_error() {
+            cold_path();
+            return None;
+        }
+        Some(self)
     }
 
     #[inline(always)]

@@ -218,6 +218,8 @@ impl Session<'_> {
         if profile.ethernet {
             extras.rss_caps.rx_hash_function = mlx4::rx_hash_function::TOEPLITZ;
             extras.rss_caps.rx_hash_fields_mask = HASH_FIELDS;
+            extras.tso_caps.max_tso = 1 << 17;
+            extras.tso_caps.supported_qpts = 1 << gilboa_uverbs_abi::qp_type::RAW_PACKET;
         }
         self.driver_reply(&extras.as_bytes()[..length])
     }
