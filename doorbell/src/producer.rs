@@ -105,8 +105,10 @@ impl<const LEAST: usize> Producer<LEAST> {
             self.parity ^= ODD_LAP;
         }
         let next = self.next as u32;
-        let free = self.capacity.saturating_sub(self.outstanding());
-        let stop = next + free.min(most).min(slots - next);
+        let free_until =
+            self.ledger.book().retired().wrapping_add(self.capacity).wrapping_sub(self.lap);
+        let stop =
+            (free_until as i32).max(0).cast_unsigned().min(slots).min(next.saturating_add(most));
         self.stop = stop as usize;
         next..stop
     }

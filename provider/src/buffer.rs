@@ -17,7 +17,8 @@ use crate::pool::Store;
 pub(crate) struct Header {
     /// The whole buffer as a receive WQE names it.
     pub(crate) whole: Segment,
-    pub(crate) memory: *mut u8,
+    /// The first byte of the contents, as a segment names it.
+    pub(crate) address: u64,
     /// The key, placed as in a segment's first word.
     pub(crate) key: u64,
     pub(crate) length: u32,
@@ -28,6 +29,20 @@ pub(crate) struct Header {
     pub(crate) tag: u32,
     pub(crate) next_free: *mut Header,
     pub(crate) store: *const Store,
+}
+
+impl Header {
+    #[inline(always)]
+    fn contents(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(u64::from_be(self.address) as usize)
+    }
+
+    /// Has the contents start `start` bytes in.
+    #[inline(always)]
+    pub(crate) fn move_to(&mut self, start: u32) {
+        self.start = start;
+        self.address = (u64::from_be(self.whole[1]) + u64::from(start)).to_be();
+    }
 }
 
 /// Registered memory from a [`Pool`](crate::Pool), to which it returns when dropped.
@@ -77,7 +92,7 @@ impl Buffer {
     /// If `bytes` are more than the pool's buffers hold.
     #[inline]
     pub fn set(&mut self, bytes: &[u8]) {
-        self.header_mut().start = 0;
+        self.header_mut().move_to(0);
         self.set_len(bytes.len());
         self.copy_from_slice(bytes);
     }
@@ -87,22 +102,22 @@ impl Buffer {
     pub(crate) fn filled(&mut self, skip: u32, count: u32) {
         let header = self.header_mut();
         let end = count.min(header.size);
-        header.start = skip.min(end);
+        header.move_to(skip.min(end));
         header.length = end - header.start;
     }
 
     /// The GRH of a received datagram.
     pub(crate) fn grh(&self) -> Option<&[u8; GRH_BYTES as usize]> {
         // SAFETY: the bytes before the contents belong to the buffer too.
-        (self.header().start == GRH_BYTES).then(|| unsafe { &*self.header().memory.cast() })
+        (self.header().start == GRH_BYTES)
+            .then(|| unsafe { &*self.header().contents().sub(GRH_BYTES as usize).cast() })
     }
 
     /// The contents, which are not empty, as a pointer segment. No buffer has 2 GiB (C4).
     #[inline(always)]
     pub(crate) fn segment(&self) -> Segment {
-        let Header { key, memory, start, length, .. } = *self.header();
-        let address = memory as usize as u64 + u64::from(start);
-        [key | pair(length, 0), address.to_be()]
+        let Header { key, address, length, .. } = *self.header();
+        [key | pair(length, 0), address]
     }
 }
 
@@ -160,18 +175,18 @@ impl Deref for Buffer {
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
-        let Header { memory, start, length, .. } = *self.header();
+        let header = self.header();
         // SAFETY: the contents lie within the buffer, and no request names it while we own it.
-        unsafe { slice::from_raw_parts(memory.add(start as usize), length as usize) }
+        unsafe { slice::from_raw_parts(header.contents(), header.length as usize) }
     }
 }
 
 impl DerefMut for Buffer {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
-        let Header { memory, start, length, .. } = *self.header();
+        let header = self.header();
         // SAFETY: as above.
-        unsafe { slice::from_raw_parts_mut(memory.add(start as usize), length as usize) }
+        unsafe { slice::from_raw_parts_mut(header.contents(), header.length as usize) }
     }
 }
 

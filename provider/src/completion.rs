@@ -245,16 +245,16 @@ impl Facts {
         let Self { id, qp_number, count, source_qp, source_lid, has_grh, .. } = self;
         let Meaning { work, flags } = self.meaning;
         let written = work == Work::ReceiveWrite;
-        // No buffer is that long, so the usual case needs no test of its own for a write.
+        // No contents start there, so the usual case needs no test of its own for a write.
         let start = if written { u32::MAX } else { skip };
         // SAFETY: the caller's promise.
         let (mut tag, mut buffer) = unsafe { id::redeem(id) };
         let mut length = count.wrapping_sub(start);
         if let Some(buffer) = &mut buffer {
             let header = buffer.header_mut();
-            (tag, header.start, header.length) = (0, start, length);
-            // One test for both ends: a count below `start` gives a huge length.
-            if u64::from(length) + u64::from(start) > header.size.into() {
+            (tag, header.length) = (0, length);
+            // The second test covers both ends: a count below `start` gives a huge length.
+            if header.start != start || u64::from(length) + u64::from(start) > header.size.into() {
                 std::hint::cold_path();
                 buffer.filled(skip, if written { 0 } else { count });
                 length = count.saturating_sub(skip);

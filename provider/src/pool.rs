@@ -75,11 +75,12 @@ impl Pool {
         let headers = unsafe { &mut (*store.as_ptr()).headers };
         headers.extend((0..count).map(|index| {
             let memory = base.wrapping_add(index * stride);
-            let whole = Sge { address: memory as usize as u64, length: size, key }.segment();
+            let whole =
+                Sge { address: memory.expose_provenance() as u64, length: size, key }.segment();
             let (store, next_free) = (store.as_ptr().cast_const(), ptr::null_mut());
             UnsafeCell::new(Header {
                 whole,
-                memory,
+                address: whole[1],
                 size,
                 key: gilboa_wqe::pair(0, key),
                 start: 0,
@@ -111,7 +112,8 @@ impl Pool {
         let exhausted = || Refused::exhausted(self.store().headers.len());
         let mut buffer = Buffer(NonNull::new(self.free).ok_or_else(exhausted)?);
         let header = buffer.header_mut();
-        (self.free, header.start, header.length) = (header.next_free, 0, header.size);
+        (self.free, header.length) = (header.next_free, header.size);
+        header.move_to(0);
         Ok(buffer)
     }
 

@@ -146,7 +146,7 @@ impl<T: Transport, F: Select> Sender<T, F> {
         if let Err(refusal) = payload.write(&self.queue, family, &mut draft) {
             return Err(Refused::for_payload(refusal, payload.into_buffer()));
         }
-        self.queue.flag(&mut draft, flags);
+        draft.flag(family, T::FORMAT, flags);
         if alone && !signalled && !self.queue.accepted() & self.rhythm == 0 {
             draft.signal(family);
         }

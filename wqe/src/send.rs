@@ -71,12 +71,21 @@ impl Opcode {
 }
 
 /// The flags that every send WQE of a queue has.
-pub const fn standing_flags(family: Family, transport: Transport) -> u32 {
+#[inline(always)]
+const fn standing_flags(family: Family, transport: Transport) -> u32 {
     match (family, transport) {
         (Family::ConnectX, Transport::Raw) => SOLICIT,
         (Family::ConnectX, _) => 0,
         _ => 1,
     }
+}
+
+/// The flags of a send WQE, but for checksums and ordering.
+#[inline(always)]
+pub const fn flags(family: Family, transport: Transport, signalled: bool, solicited: bool) -> u32 {
+    standing_flags(family, transport)
+        | (signalled as u32 * completion_flag(family))
+        | (solicited as u32 * SOLICIT)
 }
 
 /// The flag that asks for a completion.

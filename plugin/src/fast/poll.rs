@@ -1,7 +1,7 @@
 //! `ibv_poll_cq`, and arming.
 
 use std::hint::cold_path;
-use std::mem::offset_of;
+use std::mem::{MaybeUninit, offset_of};
 
 use gilboa::driver::doorbell::Held;
 use gilboa::driver::ring::{Completed, CompletionRing, Head, Ids, Outcome, Sink, Traits};
@@ -134,7 +134,12 @@ unsafe fn take<const F: usize>(
 ) -> c_int {
     let family = FAMILIES[F];
     let next = wc.wrapping_add(taken);
-    let mut array = Array { next, end: wc.wrapping_add(most), model: next, repeats: false };
+    let mut array = Array {
+        next,
+        end: wc.wrapping_add(most),
+        model: [MaybeUninit::uninit(); 3],
+        repeats: false,
+    };
     let is_sound = ring.drain(family, &mut array);
     // SAFETY: both point into the caller's array.
     let mut count = unsafe { array.next.offset_from(wc) } as c_int;
@@ -147,12 +152,22 @@ unsafe fn take<const F: usize>(
     count
 }
 
+/// Where 16-byte copies start that cover all of a completion but its id.
+const LANES: [usize; 3] =
+    [offset_of!(ibv_wc, status), offset_of!(ibv_wc, imm_data), size_of::<ibv_wc>() - 16];
+
+/// Sixteen bytes, in a vector register where the general ones are scarce.
+#[cfg(target_arch = "x86_64")]
+type Bits = std::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Bits = u128;
+
 /// The part of the program's array that is still to be filled, which is not empty.
 struct Array {
     next: *mut ibv_wc,
     end: *mut ibv_wc,
-    /// The latest completion that was decoded in full.
-    model: *const ibv_wc,
+    /// The latest completion that was decoded in full, from [`LANES`] on, once it is repeated.
+    model: [MaybeUninit<Bits>; 3],
     /// Nothing in it but length and immediate data depends on the message.
     repeats: bool,
 }
@@ -165,7 +180,7 @@ impl Sink for Array {
     fn read(&mut self, completed: Completed<'_>) {
         // SAFETY: `deliver` stops the poll at the array's end.
         fill(unsafe { &mut *self.next }, completed);
-        self.model = self.next;
+
         self.repeats = matches!(completed.outcome, Outcome::Received(traits) if !traits.checksums())
             && completed.cqe.received().flags != Meaning::INVALIDATED;
     }
@@ -177,18 +192,21 @@ impl Sink for Array {
     }
 
     #[inline(always)]
-    fn repeats(&self) -> bool {
+    fn repeats(&mut self) -> bool {
+        // SAFETY: `read` has just filled the element before the next, in which the lanes lie.
+        self.model = LANES.map(|at| unsafe {
+            self.next.sub(1).byte_add(at).cast::<MaybeUninit<Bits>>().read_unaligned()
+        });
         self.repeats
     }
 
     #[inline(always)]
     fn read_again(&mut self, Completed { id, cqe, .. }: Completed<'_>) {
-        const SKIPPED: usize = offset_of!(ibv_wc, status);
-        // SAFETY: as in `read`, which has filled the model, an earlier element.
+        // SAFETY: as in `read`, and the lanes lie in the element.
         let wc = unsafe {
-            let (from, to) =
-                (self.model.cast::<u8>().add(SKIPPED), self.next.cast::<u8>().add(SKIPPED));
-            from.copy_to_nonoverlapping(to, size_of::<ibv_wc>() - SKIPPED);
+            for (at, bits) in LANES.into_iter().zip(self.model) {
+                self.next.byte_add(at).cast::<MaybeUninit<Bits>>().write_unaligned(bits);
+            }
             &mut *self.next
         };
         (wc.wr_id, wc.byte_len) = (id, cqe.byte_count());

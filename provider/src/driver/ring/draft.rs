@@ -123,6 +123,16 @@ impl Draft {
         wqe.write(3 * UNIT, [address::target(qp_number, qkey)]);
     }
 
+    /// Like [`SendQueue::flag`](super::SendQueue::flag), where only requests that ask are signalled.
+    /// With constant flags it costs nothing.
+    #[inline(always)]
+    pub fn flag(&mut self, family: Family, transport: Transport, Flags(flags): Flags) {
+        let has = |flag| flags & flag != 0;
+        let word = send::flags(family, transport, has(Flags::SIGNALLED), has(Flags::SOLICITED));
+        self.control |= pair(word, 0);
+        self.head = self.head.fenced(has(Flags::FENCE));
+    }
+
     /// Asks for a completion after all.
     #[inline(always)]
     pub fn signal(&mut self, family: Family) {

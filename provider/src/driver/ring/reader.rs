@@ -32,7 +32,7 @@ pub trait Sink {
     /// Whether receives that differ from the one just read only in length and immediate data should go
     /// to [`Self::read_again`].
     #[inline(always)]
-    fn repeats(&self) -> bool {
+    fn repeats(&mut self) -> bool {
         false
     }
 
@@ -305,7 +305,7 @@ impl<'a> Reader<'a> {
                 |completed| sink.read(completed),
             );
             deliver(sink, note)?;
-            if !sink.repeats() || !self.like.is_shared_by(self.walk.here(), self.last_byte) {
+            if !self.like.is_shared_by(self.walk.here(), self.last_byte) || !sink.repeats() {
                 return ControlFlow::Continue(());
             }
         }

@@ -49,9 +49,7 @@ impl SendQueue {
         blueflame: Option<Arc<BlueFlame>>,
     ) -> Self {
         let flags = [0, 1, 2, 3].map(|choice| {
-            let signal = u32::from(signal_all || choice & 1 != 0) * send::completion_flag(family);
-            let solicit = (choice >> 1) * send::SOLICIT;
-            (send::standing_flags(family, transport) | signal | solicit).to_be()
+            send::flags(family, transport, signal_all || choice & 1 != 0, choice & 2 != 0).to_be()
         });
 
         Self {
@@ -214,7 +212,7 @@ impl SendQueue {
         Ok(draft)
     }
 
-    /// Gives a draft its flags, but for checksums. Every draft needs this once.
+    /// Gives a draft its flags, but for checksums. Every draft needs this once, or [`Draft::flag`].
     #[inline(always)]
     pub fn flag(&self, draft: &mut Draft, Flags(flags): Flags) {
         draft.control |= join(self.flags[(flags >> 1 & 3) as usize], 0);

@@ -266,7 +266,7 @@ impl Sink for Notes {
         (completed.id, true)
     }
 
-    fn repeats(&self) -> bool {
+    fn repeats(&mut self) -> bool {
         true
     }
 
