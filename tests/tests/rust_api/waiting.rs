@@ -140,6 +140,7 @@ fn errors_give_the_numbers() {
         assert!(text(Device::open("mlx5_0").unwrap_err()).contains(r#"only ["mlx4_0", "mlx4_1"]"#));
         assert!(text(a.device.pool(usize::MAX, 64).unwrap_err()).contains("no pool of"));
         let [mut near, _far] = connect::<Rc>(&mut a, &mut b, &Options::new());
+        assert_eq!(near.sender.inline_capacity(), 88);
         let refused = near.sender.post(Request::send(&[0; 89])).unwrap_err();
         assert_eq!(refused.to_string(), "the request has 89 inline bytes, and at most 88 fit");
     });
