@@ -16,14 +16,24 @@ pub struct Cursor<const BYTES: usize> {
     ring: Ring<BYTES>,
 }
 
+/// How far a [`Walk`] may go. It fills a word: padding would be copied in overlapping pieces, each of
+/// which waits for all earlier stores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
+pub enum Steps {
+    /// The step is counted as it is made.
+    One,
+    /// They are measured at the end.
+    Many,
+}
+
 /// A cursor in use, whose place stays in a register until this is dropped.
 #[derive(Debug)]
 pub struct Walk<'a, const BYTES: usize> {
     here: *mut u8,
     end: *mut u8,
     stride: usize,
-    /// Whether it counts each step, rather than measure them all at its end.
-    is_short: bool,
+    steps: Steps,
     cursor: &'a mut Cursor<BYTES>,
 }
 
@@ -96,10 +106,10 @@ impl<const BYTES: usize> Cursor<BYTES> {
         (next != self.end).then(|| unsafe { Span::new(next, BYTES) })
     }
 
-    /// Gets ready to move. It `is_short` if that is one step at most.
+    /// Gets ready to move.
     #[inline(always)]
-    pub fn walk(&mut self, is_short: bool) -> Walk<'_, BYTES> {
-        Walk { here: self.here, end: self.end, stride: self.stride, is_short, cursor: self }
+    pub fn walk(&mut self, steps: Steps) -> Walk<'_, BYTES> {
+        Walk { here: self.here, end: self.end, stride: self.stride, steps, cursor: self }
     }
 }
 
@@ -122,9 +132,10 @@ impl<const BYTES: usize> Walk<'_, BYTES> {
     pub fn advance(&mut self) -> bool {
         // One step is better off without copies, which take registers.
         let Cursor { stride, end, .. } = *self.cursor;
-        let (stride, end) = if self.is_short { (stride, end) } else { (self.stride, self.end) };
+        let is_short = self.steps == Steps::One;
+        let (stride, end) = if is_short { (stride, end) } else { (self.stride, self.end) };
         self.here = self.here.wrapping_add(stride);
-        if self.is_short {
+        if is_short {
             self.cursor.passed = self.cursor.passed.wrapping_add(1);
         }
         if self.here != end {
@@ -141,7 +152,7 @@ impl<const BYTES: usize> Walk<'_, BYTES> {
     #[inline(always)]
     fn settle(&mut self) {
         let cursor = &mut *self.cursor;
-        if !self.is_short {
+        if self.steps == Steps::Many {
             let steps = (self.here.addr() - cursor.here.addr()) >> cursor.stride_log;
             cursor.passed = cursor.passed.wrapping_add(steps as u32);
         }

@@ -22,7 +22,7 @@ mod words;
 
 pub use blueflame::{BlueFlame, BlueFlamePage, Flame};
 pub use cells::{CELL_PAGE, Cell, CellPage, Cells};
-pub use cursor::{Cursor, Walk};
+pub use cursor::{Cursor, Steps, Walk};
 pub use ledger::{Book, Entry, Ledger, Release};
 pub use lock::{BiasedLock, Guard, Held, Visit};
 pub use pages::{ForkGuard, Pages, page_size};

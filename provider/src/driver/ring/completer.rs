@@ -80,9 +80,9 @@ impl Traits {
     }
 }
 
-/// The completing half of a work queue.
+/// The completing half of a work queue, in one cache line.
 #[derive(Debug)]
-#[repr(C)]
+#[repr(C, align(64))]
 pub struct Completer {
     pub(super) number: u32,
     /// How many sends have retired. The ledger's count would often be a cache miss.
@@ -94,10 +94,12 @@ pub struct Completer {
     pub(super) traits: Traits,
     pub(super) is_send: bool,
     pub(super) ledger: Ledger,
-    pub(super) lane: Option<Lane>,
+    pub(super) lane: Option<Box<Lane>>,
     /// Tavor: the ring whose links an error is followed along (T10).
     pub(super) chain: Option<Box<Ring<UNIT>>>,
 }
+
+const _: () = assert!(size_of::<Completer>() == 64);
 
 impl Completer {
     /// For a queue of a QP's own.
@@ -114,7 +116,7 @@ impl Completer {
 
     /// For an SRQ's receives on the CQ that `poller` stands for. They are never chained (T11).
     pub fn shared(key: Key, half: &SharedHalf, poller: usize) -> Self {
-        let lane = Some(half.returns.lane(poller));
+        let lane = Some(Box::new(half.returns.lane(poller)));
         Self { lane, ..Self::plain(key, half.stride, half.ledger.clone()) }
     }
 

@@ -4,7 +4,7 @@ use std::collections::TryReserveError;
 
 use std::sync::Arc;
 
-use gilboa_doorbell::{Cursor, Pages, Ring, barrier};
+use gilboa_doorbell::{Cursor, Pages, Ring, Steps, barrier};
 use gilboa_wqe::Family;
 use gilboa_wqe::cqe::{self, Cqe, OWNER, OWNER_OFFSET};
 use gilboa_wqe::signal::{self, Named};
@@ -131,7 +131,7 @@ impl CompletionRing {
     /// Consumes the next entry, whatever it says (C16).
     #[inline(always)]
     pub fn skip(&mut self, family: Family) {
-        consume(family, &mut self.cursor.walk(true));
+        consume(family, &mut self.cursor.walk(Steps::One));
     }
 
     /// Tells the card which entries it may write again.

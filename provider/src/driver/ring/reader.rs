@@ -3,7 +3,7 @@
 use std::hint::cold_path;
 use std::ops::ControlFlow;
 
-use gilboa_doorbell::{Span, Walk, barrier};
+use gilboa_doorbell::{Span, Steps, Walk, barrier};
 use gilboa_wqe::Family;
 use gilboa_wqe::cqe::{self, Cqe, OWNER, OWNER_OFFSET};
 
@@ -80,7 +80,8 @@ impl CompletionRing {
         head: Head,
         read: impl FnOnce(Completed<'_>) -> T,
     ) -> Option<T> {
-        let mut reader = Reader::new(family, ids, self.cursor.walk(true), head).if_successful()?;
+        let mut reader =
+            Reader::new(family, ids, self.cursor.walk(Steps::One), head).if_successful()?;
         let completer = reader.completer(&mut self.tables, true)?;
         reader.take(
             Outcome::Sent,
@@ -97,7 +98,8 @@ impl CompletionRing {
         head: Head,
         read: impl FnOnce(Completed<'_>) -> T,
     ) -> Option<T> {
-        let mut reader = Reader::new(family, ids, self.cursor.walk(true), head).if_successful()?;
+        let mut reader =
+            Reader::new(family, ids, self.cursor.walk(Steps::One), head).if_successful()?;
         let completer = reader.completer(&mut self.tables, false)?;
         reader.take(Outcome::Received(completer.traits), &mut ReceiveFinder(completer), read)
     }
@@ -111,7 +113,7 @@ impl CompletionRing {
         read: impl FnOnce(Completed<'_>) -> T,
     ) -> Polled<T> {
         let Some(head) = self.head(family) else { return Polled::Empty };
-        let mut reader = Reader::new(family, ids, self.cursor.walk(true), head);
+        let mut reader = Reader::new(family, ids, self.cursor.walk(Steps::One), head);
         reader.take_any(&mut self.tables, read).map_or(Polled::Stray, Polled::Done)
     }
 
@@ -132,7 +134,7 @@ impl CompletionRing {
         if self.tables[1].is_large() {
             self.prefetch_completers();
         }
-        let mut walk = self.cursor.walk(false);
+        let mut walk = self.cursor.walk(Steps::Many);
         while let Some(head) = head(family, walk.here(), walk.parity()) {
             let mut reader = Reader::new(family, S::IDS, walk, head);
             if let ControlFlow::Break(is_sound) = reader.take_streak(&mut self.tables, sink) {
