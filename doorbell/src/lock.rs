@@ -100,6 +100,17 @@ impl<T> BiasedLock<T> {
     /// This thread does not hold it already.
     #[inline(always)]
     pub unsafe fn lock_if_biased(&self) -> Option<Guard<'_, T>> {
+        let me = sync::thread_identity();
+        if self.bias.load(Relaxed) == me {
+            self.flags[0].store(1, Relaxed);
+            sync::light_fence();
+            if self.bias.load(Acquire) == me {
+                return Some(self.guard(0));
+            }
+            std::hint::cold_path();
+            self.flags[0].store(0, Release);
+        }
+        std::hint::cold_path();
         self.try_seat(false)
     }
 

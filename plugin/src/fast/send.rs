@@ -175,72 +175,100 @@ pub(super) unsafe fn sending<'a>(qp: *mut ibv_qp) -> &'a BiasedLock<Sending> {
 }
 
 /// Posts a send or a write that has one entry, alone or in a run. It takes those with `IMMEDIATE` data
-/// or those without, and unless `INLINE` is 0 copies up to that many bytes. It does nothing if the
-/// request is anything else or is refused, or no slot is known to be free.
+/// or those without. It does nothing if the request is anything else, or [`try_as`] does nothing.
 ///
 /// # Safety
-/// The request is valid, and has the usual flags but for the one that `INLINE` stands for.
+/// As for [`try_as`].
 #[inline(always)]
 unsafe fn try_one<const F: usize, const T: usize, const IMMEDIATE: bool, const INLINE: u32>(
     queue: &mut SendQueue,
     wr: &ibv_send_wr,
     run: Option<&mut Run>,
 ) -> bool {
-    let (family, transport) = (FAMILIES[F], TRANSPORTS[T]);
-    let longest = if INLINE == 0 { i32::MAX as u32 } else { INLINE };
-    // A macro, so that each operation gets its own straight code.
-    macro_rules! post_if {
-        ($opcode:ident => $operation:expr) => {
-            // One comparison covers two neighbouring members.
-            if transport != Transport::Raw
-                && $operation.opcode().suits(family, transport)
-                && join(wr.num_sge as u32, wr.opcode) == join(1, $opcode)
-            {
-                // SAFETY: the caller's promise, and the draft does not leave this block.
-                unsafe {
-                    let entry = wr.sg_list.cast::<Sge>();
-                    let is_lost = transport == Transport::Ud && wr.wr.ud.ah.is_null();
-                    if is_lost || entry.is_null() || (*entry).length.wrapping_sub(1) >= longest {
-                        cold_path();
-                        return false;
-                    }
-                    let slot = match &run {
-                        Some(run) => queue.known_vacancy_in(run),
-                        None => queue.known_vacancy(),
-                    };
-                    let Some(slot) = slot else { return false };
-                    // Refusing early frees the registers that a refusal needs.
-                    if transport == Transport::Ud && slot.span().length() < 2 * CHUNK {
-                        cold_path();
-                        return false;
-                    }
-                    let mut draft = Draft::new(slot, transport, $operation);
-                    if address::<T>(&mut draft, wr).is_err()
-                        || fill::<F, INLINE>(queue, &mut draft, &*entry).is_err()
-                    {
-                        cold_path();
-                        return false;
-                    }
-                    queue.accept(&draft, wr.wr_id);
-                    queue.flag(&mut draft, Flags(wr.send_flags & Flags::USUAL));
-                    match run {
-                        Some(run) => queue.extend(family, run, &draft),
-                        None => queue.post(family, &draft),
-                    }
-                    return true;
-                }
-            }
-        };
-    }
-    if IMMEDIATE {
-        post_if!(IBV_WR_RDMA_WRITE_WITH_IMM => Operation::WriteWithImmediate(remote(wr), wr.imm_data));
-        post_if!(IBV_WR_SEND_WITH_IMM => Operation::SendWithImmediate(wr.imm_data));
-    } else {
-        post_if!(IBV_WR_SEND => Operation::Send);
-        post_if!(IBV_WR_RDMA_WRITE => Operation::Write(remote(wr)));
+    let [likely, other] = match IMMEDIATE {
+        true => [IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND_WITH_IMM],
+        false => [IBV_WR_SEND, IBV_WR_RDMA_WRITE],
+    };
+    // SAFETY: the caller's promise. With two calls, each operation gets its own straight code.
+    unsafe {
+        if is_simple::<F, T>(wr, likely) {
+            return try_as::<F, T, INLINE>(likely, queue, wr, run);
+        }
+        if is_simple::<F, T>(wr, other) {
+            return try_as::<F, T, INLINE>(other, queue, wr, run);
+        }
     }
     cold_path();
     false
+}
+
+/// Whether a request has one entry and `opcode`, which is a send's or a write's, and the transport
+/// takes it as it is.
+#[inline(always)]
+fn is_simple<const F: usize, const T: usize>(wr: &ibv_send_wr, opcode: u32) -> bool {
+    TRANSPORTS[T] != Transport::Raw
+        && operation(opcode, wr).opcode().suits(FAMILIES[F], TRANSPORTS[T])
+        // One comparison covers two neighbouring members.
+        && join(wr.num_sge as u32, wr.opcode) == join(1, opcode)
+}
+
+#[inline(always)]
+fn operation(opcode: u32, wr: &ibv_send_wr) -> Operation {
+    match opcode {
+        IBV_WR_SEND => Operation::Send,
+        IBV_WR_SEND_WITH_IMM => Operation::SendWithImmediate(wr.imm_data),
+        IBV_WR_RDMA_WRITE => Operation::Write(remote(wr)),
+        _ => Operation::WriteWithImmediate(remote(wr), wr.imm_data),
+    }
+}
+
+/// Posts a request that [is simple](is_simple) with `opcode`, and unless `INLINE` is 0 copies up to that
+/// many bytes. It does nothing if the request is refused, or no slot is known to be free.
+///
+/// # Safety
+/// The request is valid, and has the usual flags but for the one that `INLINE` stands for.
+#[inline(always)]
+unsafe fn try_as<const F: usize, const T: usize, const INLINE: u32>(
+    opcode: u32,
+    queue: &mut SendQueue,
+    wr: &ibv_send_wr,
+    run: Option<&mut Run>,
+) -> bool {
+    let (family, transport) = (FAMILIES[F], TRANSPORTS[T]);
+    let longest = if INLINE == 0 { i32::MAX as u32 } else { INLINE };
+    // SAFETY: the caller's promise, and the draft does not leave this block.
+    unsafe {
+        let entry = wr.sg_list.cast::<Sge>();
+        let is_lost = transport == Transport::Ud && wr.wr.ud.ah.is_null();
+        if is_lost || entry.is_null() || (*entry).length.wrapping_sub(1) >= longest {
+            cold_path();
+            return false;
+        }
+        let slot = match &run {
+            Some(run) => queue.known_vacancy_in(run),
+            None => queue.known_vacancy(),
+        };
+        let Some(slot) = slot else { return false };
+        // Refusing early frees the registers that a refusal needs.
+        if transport == Transport::Ud && slot.span().length() < 2 * CHUNK {
+            cold_path();
+            return false;
+        }
+        let mut draft = Draft::new(slot, transport, operation(opcode, wr));
+        if address::<T>(&mut draft, wr).is_err()
+            || fill::<F, INLINE>(queue, &mut draft, &*entry).is_err()
+        {
+            cold_path();
+            return false;
+        }
+        queue.accept(&draft, wr.wr_id);
+        queue.flag(&mut draft, Flags(wr.send_flags & Flags::USUAL));
+        match run {
+            Some(run) => queue.extend(family, run, &draft),
+            None => queue.post(family, &draft),
+        }
+    }
+    true
 }
 
 /// # Safety
@@ -304,8 +332,15 @@ unsafe fn post_list<const F: usize, const T: usize>(
     // SAFETY: the caller's promise; each draft joins the run before the next is begun.
     let outcome = unsafe {
         loop {
-            next = add_usual::<F, T>(queue, next, &mut run);
             let Some(wr) = next.as_ref() else { break Ok(()) };
+            let rest = match wr.opcode {
+                IBV_WR_SEND => add_alike::<F, T, IBV_WR_SEND>(queue, next, &mut run),
+                IBV_WR_RDMA_WRITE => add_alike::<F, T, IBV_WR_RDMA_WRITE>(queue, next, &mut run),
+                _ => next,
+            };
+            if std::mem::replace(&mut next, rest) != rest {
+                continue;
+            }
             match add_any::<F, T>(queue, wr, &mut run) {
                 Ok(latest) => is_self_contained = latest,
                 Err(refusal) => break Err((refusal, next)),
@@ -317,13 +352,13 @@ unsafe fn post_list<const F: usize, const T: usize>(
     outcome
 }
 
-/// Adds requests to a run for as long as they are usual, and returns the first that is not. It makes no
-/// call, so that its loop has all registers to itself.
+/// Adds requests to a run for as long as they are usual and have `OPCODE`, and returns the first that is
+/// not. It makes no call, so that its loop has all registers to itself.
 ///
 /// # Safety
 /// The requests are valid.
 #[inline(never)]
-unsafe fn add_usual<const F: usize, const T: usize>(
+unsafe fn add_alike<const F: usize, const T: usize, const OPCODE: u32>(
     queue: &mut SendQueue,
     mut next: *mut ibv_send_wr,
     run: &mut Run,
@@ -334,7 +369,8 @@ unsafe fn add_usual<const F: usize, const T: usize>(
         while let Some(wr) = next.as_ref()
             && queue.known_vacancy_in(&copy).is_some()
             && wr.send_flags & !Flags::USUAL == 0
-            && try_one::<F, T, false, 0>(queue, wr, Some(&mut copy))
+            && is_simple::<F, T>(wr, OPCODE)
+            && try_as::<F, T, 0>(OPCODE, queue, wr, Some(&mut copy))
         {
             next = wr.next;
         }
