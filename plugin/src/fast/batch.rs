@@ -92,13 +92,14 @@ unsafe fn step(
     }
 }
 
-/// Starts a request.
+/// Starts a request. Unless it `looks` ahead for a free slot, one is known.
 ///
 /// # Safety
 /// As for [`parts`].
 #[inline(always)]
 unsafe fn begin<const F: usize, const T: usize>(
     qp: *mut ibv_qp_ex,
+    looks: bool,
     operation: Result<Operation, Refusal>,
 ) {
     let (family, transport) = (FAMILIES[F], TRANSPORTS[T]);
@@ -115,7 +116,9 @@ unsafe fn begin<const F: usize, const T: usize>(
                     return Err(refusal);
                 }
                 let operation = operation?;
-                let draft = queue.begin((family, transport), operation, Flags((*qp).wr_flags))?;
+                let slot = if looks { queue.vacancy() } else { queue.known_vacancy() };
+                let draft =
+                    queue.begin_in(slot, (family, transport), operation, Flags((*qp).wr_flags))?;
                 queue.accept(&draft, (*qp).wr_id);
                 batch.latest = Some(draft);
                 batch.open =
@@ -337,29 +340,45 @@ fn fill<const F: usize, const T: usize>(head: &mut ibv_qp_ex) {
             head.$slot = Some($slot::<F, T>);
         )*};
     }
+    // Looking ahead needs many registers, so the usual function leaves that to a twin.
+    macro_rules! requests {
+        ($($slot:ident($($name:ident: $kind:ty),*) = $operation:expr;)*) => {functions! {$(
+            $slot(qp $(, $name: $kind)*) = {
+                #[cold]
+                #[inline(never)]
+                unsafe extern "C" fn looking<const F: usize, const T: usize>(qp: *mut ibv_qp_ex $(, $name: $kind)*) {
+                    // SAFETY: as for its caller.
+                    unsafe { begin::<F, T>(qp, true, $operation) }
+                }
+                if parts(qp).0.known_vacancy().is_none() {
+                    return looking::<F, T>(qp $(, $name)*);
+                }
+                begin::<F, T>(qp, false, $operation)
+            };
+        )*}};
+    }
     head.wr_start = Some(wr_start);
     head.wr_complete = Some(wr_complete::<F, T>);
     head.wr_abort = Some(wr_abort);
     head.wr_set_sge_list = Some(set_list::<F, T>);
     head.wr_set_inline_data_list = Some(set_inline_list::<T>);
+    requests! {
+    wr_send() = Ok(Operation::Send);
+    wr_send_imm(immediate: u32) = Ok(Operation::SendWithImmediate(immediate));
+    wr_send_inv(key: u32) = Ok(Operation::SendWithInvalidate(key));
+    wr_local_inv(key: u32) = Ok(Operation::LocalInvalidate(key));
+    wr_rdma_read(key: u32, address: u64) = Ok(Operation::Read(Remote { address, key }));
+    wr_rdma_write(key: u32, address: u64) = Ok(Operation::Write(Remote { address, key }));
+    wr_rdma_write_imm(key: u32, address: u64, immediate: u32) =
+        Ok(Operation::WriteWithImmediate(Remote { address, key }, immediate));
+    wr_atomic_cmp_swp(key: u32, address: u64, compare: u64, swap: u64) =
+        Ok(Operation::CompareSwap { remote: Remote { address, key }, compare, swap });
+    wr_atomic_fetch_add(key: u32, address: u64, add: u64) =
+        Ok(Operation::FetchAdd { remote: Remote { address, key }, add });
+    wr_bind_mw(window: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) =
+        info.as_ref().map_or(Err(Refusal::Missing), |info| bind(window, key, info));
+    }
     functions! {
-    wr_send(qp) = begin::<F, T>(qp, Ok(Operation::Send));
-    wr_send_imm(qp, immediate: u32) = begin::<F, T>(qp, Ok(Operation::SendWithImmediate(immediate)));
-    wr_send_inv(qp, key: u32) = begin::<F, T>(qp, Ok(Operation::SendWithInvalidate(key)));
-    wr_local_inv(qp, key: u32) = begin::<F, T>(qp, Ok(Operation::LocalInvalidate(key)));
-    wr_rdma_read(qp, key: u32, address: u64) =
-        begin::<F, T>(qp, Ok(Operation::Read(Remote { address, key })));
-    wr_rdma_write(qp, key: u32, address: u64) =
-        begin::<F, T>(qp, Ok(Operation::Write(Remote { address, key })));
-    wr_rdma_write_imm(qp, key: u32, address: u64, immediate: u32) =
-        begin::<F, T>(qp, Ok(Operation::WriteWithImmediate(Remote { address, key }, immediate)));
-    wr_atomic_cmp_swp(qp, key: u32, address: u64, compare: u64, swap: u64) =
-        begin::<F, T>(qp, Ok(Operation::CompareSwap { remote: Remote { address, key }, compare, swap }));
-    wr_atomic_fetch_add(qp, key: u32, address: u64, add: u64) =
-        begin::<F, T>(qp, Ok(Operation::FetchAdd { remote: Remote { address, key }, add }));
-    wr_bind_mw(qp, window: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) =
-        begin::<F, T>(qp, info.as_ref().map_or(Err(Refusal::Missing), |info| bind(window, key, info)));
-
     wr_set_ud_addr(qp, to: *mut ibv_ah, qp_number: u32, qkey: u32) =
         set_destination(qp, TRANSPORTS[T] == Transport::Ud, |draft| {
             ah(to).map(|ah| draft.address(&ah.driver.vector.segment(qp_number, qkey)))

@@ -189,6 +189,20 @@ impl SendQueue {
     #[inline(always)]
     pub unsafe fn begin(
         &mut self,
+        kind: (Family, Transport),
+        operation: Operation,
+        flags: Flags,
+    ) -> Result<Draft, Refusal> {
+        // SAFETY: the caller's promise.
+        let slot = unsafe { self.vacancy() };
+        self.begin_in(slot, kind, operation, flags)
+    }
+
+    /// Like [`Self::begin`], for a caller that has asked for the [vacancy](Self::vacancy).
+    #[inline(always)]
+    pub fn begin_in(
+        &self,
+        slot: Option<Vacancy<CHUNK>>,
         (family, transport): (Family, Transport),
         operation: Operation,
         Flags(flags): Flags,
@@ -198,8 +212,7 @@ impl SendQueue {
             std::hint::cold_path();
             return Err(Refusal::Unsuitable { opcode });
         }
-        // SAFETY: the caller's promise.
-        let Some(slot) = (unsafe { self.vacancy() }) else { return Err(self.why_full()) };
+        let Some(slot) = slot else { return Err(self.why_full()) };
         let offloads =
             family == Family::ConnectX && matches!(transport, Transport::Ud | Transport::Raw);
         let checksums = offloads && flags & Flags::CHECKSUMS != 0;
