@@ -100,15 +100,12 @@ impl<T> BiasedLock<T> {
     /// This thread does not hold it already.
     #[inline(always)]
     pub unsafe fn lock_if_biased(&self) -> Option<Guard<'_, T>> {
+        // Most locks only ever know one thread, and the first seat's flag needs no index.
         let me = sync::thread_identity();
-        if self.bias.load(Relaxed) == me {
-            self.flags[0].store(1, Relaxed);
-            sync::light_fence();
-            if self.bias.load(Acquire) == me {
-                return Some(self.guard(0));
-            }
-            std::hint::cold_path();
-            self.flags[0].store(0, Release);
+        if self.bias.load(Relaxed) == me
+            && let Some(guard) = self.sit(0, me)
+        {
+            return Some(guard);
         }
         std::hint::cold_path();
         self.try_seat(false)
@@ -118,19 +115,24 @@ impl<T> BiasedLock<T> {
     fn try_seat(&self, may_be_held: bool) -> Option<Guard<'_, T>> {
         let bias = self.bias.load(Relaxed);
         let seat = bias ^ sync::thread_identity();
-        if let Some(flag) = self.flags[..SEATS].get(seat)
-            && !(may_be_held && flag.load(Relaxed) != 0)
-        {
-            flag.store(1, Relaxed);
-            sync::light_fence();
-            if self.bias.load(Acquire) == bias {
-                return Some(self.guard(seat));
-            }
+        if seat >= SEATS || may_be_held && self.flags[seat].load(Relaxed) != 0 {
             std::hint::cold_path();
-            flag.store(0, Release);
+            return None;
         }
-        std::hint::cold_path();
-        None
+        self.sit(seat, bias)
+    }
+
+    /// Enters by this thread's `seat`, if the `bias` that it has just seen is still there.
+    #[inline(always)]
+    fn sit(&self, seat: usize, bias: usize) -> Option<Guard<'_, T>> {
+        self.flags[seat].store(1, Relaxed);
+        sync::light_fence();
+        if self.bias.load(Acquire) != bias {
+            std::hint::cold_path();
+            self.flags[seat].store(0, Release);
+            return None;
+        }
+        Some(self.guard(seat))
     }
 
     /// Takes the lock for a control call, which neither earns the bias nor takes it away for good.

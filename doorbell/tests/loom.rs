@@ -55,7 +55,7 @@ use loom::cell::Cell;
 use loom::thread;
 
 use ledger::Ledger;
-use lock::BiasedLock;
+use lock::{BiasedLock, Guard};
 use returns::Supply;
 
 fn model(body: impl Fn() + Send + Sync + 'static) {
@@ -69,17 +69,25 @@ fn bump(count: &Cell<u32>) {
     count.set(count.get() + 1);
 }
 
+/// As the usual verbs enter.
+fn lock_quickly<T>(lock: &BiasedLock<T>) -> Guard<'_, T> {
+    // SAFETY: no model holds a guard while it asks for another.
+    unsafe { lock.lock_if_biased() }.unwrap_or_else(|| lock.lock())
+}
+
 #[test]
 fn the_lock_excludes_while_its_bias_is_revoked_and_granted_again() {
-    model(|| {
-        let lock = Arc::new(BiasedLock::new(Cell::new(0)));
-        bump(&lock.lock());
-        let other = lock.clone();
-        let other = thread::spawn(move || (0..3).for_each(|_| bump(&other.lock())));
-        (0..2).for_each(|_| bump(&lock.lock()));
-        other.join().unwrap();
-        assert_eq!(lock.lock().get(), 6);
-    });
+    for enter in [BiasedLock::lock, lock_quickly] {
+        model(move || {
+            let lock = Arc::new(BiasedLock::new(Cell::new(0)));
+            bump(&enter(&lock));
+            let other = lock.clone();
+            let other = thread::spawn(move || (0..3).for_each(|_| bump(&enter(&other))));
+            (0..2).for_each(|_| bump(&enter(&lock)));
+            other.join().unwrap();
+            assert_eq!(lock.lock().get(), 6);
+        });
+    }
 }
 
 #[test]
