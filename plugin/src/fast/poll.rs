@@ -10,7 +10,7 @@ use gilboa::driver::wqe::cqe::{Cqe, Meaning, Source, Work};
 use gilboa_ibverbs::{IBV_WC_GRH, IBV_WC_IP_CSUM_OK, IBV_WC_SUCCESS, ibv_cq, ibv_wc};
 use libc::c_int;
 
-use super::{Cq, FAMILIES, contained};
+use super::{Cq, FAMILIES, contained, start_on_cache_line};
 
 /// What the C providers return for a CQE that they cannot place.
 const STRAY: c_int = -2;
@@ -20,12 +20,15 @@ pub(super) unsafe extern "C" fn poll_cq<const F: usize>(
     most: c_int,
     wc: *mut ibv_wc,
 ) -> c_int {
+    start_on_cache_line();
     // SAFETY: libibverbs has read this CQ's context, so it is one of ours. The rest is passed on.
     unsafe {
         let Some(ring) = (*cq.cast::<Cq>()).ring.lock_if_biased() else {
             return poll_contended::<F>(cq, most, wc);
         };
         let Some(head) = ring.head(FAMILIES[F]) else { return 0 };
+        // A program that spins finds nothing far more often than something.
+        cold_path();
         if most < 1 || wc.is_null() {
             cold_path();
             return drain::<F>(cq, most, wc, ring.hold(), 0);
@@ -66,6 +69,7 @@ unsafe extern "C" fn first<const F: usize, const IS_SEND: bool>(
     held: Held,
     head: Head,
 ) -> c_int {
+    start_on_cache_line();
     // SAFETY: the caller's promise.
     unsafe {
         let (family, ring) = (FAMILIES[F], &mut *(*cq.cast::<Cq>()).ring.unguarded());
@@ -110,6 +114,7 @@ unsafe extern "C" fn drain<const F: usize>(
     held: Held,
     taken: usize,
 ) -> c_int {
+    start_on_cache_line();
     // SAFETY: the caller's promise.
     unsafe {
         let ring = &mut *(*cq.cast::<Cq>()).ring.unguarded();

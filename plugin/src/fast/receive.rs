@@ -7,7 +7,7 @@ use gilboa_ibverbs::{ibv_qp, ibv_recv_wr, ibv_srq, ibv_wq};
 use libc::c_int;
 
 use super::request::entries;
-use super::{CONNECTX, FAMILIES, Qp, Srq, Wq, contained, refuse};
+use super::{CONNECTX, FAMILIES, Qp, Srq, Wq, contained, refuse, start_on_cache_line};
 
 type Bad = *mut *mut ibv_recv_wr;
 
@@ -69,6 +69,7 @@ unsafe fn post<const F: usize, Q: Holder>(
     wr: *mut ibv_recv_wr,
     bad: Bad,
 ) -> c_int {
+    start_on_cache_line();
     // SAFETY: the caller's promise.
     unsafe { if try_usual::<F, Q>(lock, wr) { 0 } else { post_any::<F, Q>(lock, wr, bad) } }
 }

@@ -13,7 +13,9 @@ use libc::c_int;
 
 use super::objects::Sending;
 use super::request::{address, draft_of, remote};
-use super::{FAMILIES, Post, Qp, RC, TRANSPORTS, UD, contained, refuse, specialised};
+use super::{
+    FAMILIES, Post, Qp, RC, TRANSPORTS, UD, contained, refuse, specialised, start_on_cache_line,
+};
 
 type Bad = *mut *mut ibv_send_wr;
 
@@ -138,6 +140,7 @@ unsafe fn lone<const F: usize, const T: usize, const IMMEDIATE: bool, const INLI
     wr: *mut ibv_send_wr,
     bad: Bad,
 ) -> c_int {
+    start_on_cache_line();
     // SAFETY: the caller's promise.
     unsafe {
         if let Some(mut send) = sending(qp).lock_if_biased()
@@ -363,6 +366,7 @@ unsafe fn add_alike<const F: usize, const T: usize, const OPCODE: u32>(
     mut next: *mut ibv_send_wr,
     run: &mut Run,
 ) -> *mut ibv_send_wr {
+    start_on_cache_line();
     let mut copy = *run;
     // SAFETY: the caller's promise.
     unsafe {
