@@ -214,8 +214,8 @@ impl Sink for Array {
             }
             &mut *self.next
         };
-        (wc.wr_id, wc.byte_len) = (id, cqe.byte_count());
-        (wc.imm_data, wc.pkey_index) = (cqe.immediate().to_be(), cqe.pkey_index());
+        // The P_Key index is that of the queue pair, or else has given way to immediate data.
+        (wc.wr_id, wc.byte_len, wc.imm_data) = (id, cqe.byte_count(), cqe.immediate().to_be());
     }
 }
 
