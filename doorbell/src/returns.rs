@@ -111,16 +111,30 @@ impl Lane {
 }
 
 impl Giver<'_> {
-    /// Gives back a slot whose id has been read. One that does not exist is ignored.
+    /// [Adds](Self::add) a slot, and publishes it.
     #[inline(always)]
     pub fn give_back(&mut self, slot: u32) {
+        self.add(slot);
+        self.publish();
+    }
+
+    /// Lets the poster see all slots that have been added.
+    #[inline(always)]
+    pub fn publish(&self) {
+        if self.own_slots != 0 {
+            // SAFETY: `returns` keeps the queue alive.
+            unsafe { Words::set_count(self.queue, self.joined, Release) }
+        }
+    }
+
+    /// Gives back a slot whose id has been read. One that does not exist is ignored.
+    #[inline(always)]
+    pub fn add(&mut self, slot: u32) {
         if slot < self.own_slots {
             // SAFETY: `returns` keeps the queue alive, which has `last + 1` places after the count.
-            unsafe {
-                Words::set(self.queue, (self.joined & self.last) as usize, slot);
-                self.joined = self.joined.wrapping_add(1);
-                return Words::set_count(self.queue, self.joined, Release);
-            }
+            unsafe { Words::set(self.queue, (self.joined & self.last) as usize, slot) };
+            self.joined = self.joined.wrapping_add(1);
+            return;
         }
         std::hint::cold_path();
         if let Some(below) = self.returns.below.get(slot as usize) {

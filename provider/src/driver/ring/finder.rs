@@ -10,7 +10,7 @@ use gilboa_wqe::send::Link;
 use super::completer::named_slot;
 use super::{Completer, Ids};
 
-/// A request that has been found, and whose slot the poster has back.
+/// A request that has been found, and whose slot is free.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Found {
     pub(super) id: u64,
@@ -21,9 +21,21 @@ pub(super) struct Found {
 }
 
 /// Finds the requests of one queue. Each kind holds what it needs so that it can stay in registers.
-pub(super) trait Find {
+pub(super) trait Find: Sized {
     /// Finds the next that `cqe` stands for, or else changes nothing.
     fn find(&mut self, ids: Ids, cqe: &Cqe<impl Source>, is_error: bool) -> Option<Found>;
+
+    /// Must follow the last find. It shows the poster the slots that it has not been shown yet.
+    #[inline(always)]
+    fn finish(&self, _: Ids) {}
+
+    /// Finds, and finishes.
+    #[inline(always)]
+    fn find_one(mut self, ids: Ids, cqe: &Cqe<impl Source>, is_error: bool) -> Option<Found> {
+        let found = self.find(ids, cqe, is_error)?;
+        self.finish(ids);
+        Some(found)
+    }
 }
 
 /// The completer of a QP's own receive queue.
@@ -58,8 +70,17 @@ impl Find for OwnFinder<'_> {
         };
         let id = ids.read(entry);
         self.count = self.count.wrapping_add(1);
-        book.retire(self.count);
+        if !ids.waits_for_streak() {
+            book.retire(self.count);
+        }
         Some(Found { id, implied: false, link })
+    }
+
+    #[inline(always)]
+    fn finish(&self, ids: Ids) {
+        if ids.waits_for_streak() {
+            self.completer.ledger.book().retire(self.count);
+        }
     }
 }
 
@@ -82,8 +103,18 @@ impl Find for SharedFinder<'_> {
     fn find(&mut self, ids: Ids, cqe: &Cqe<impl Source>, _: bool) -> Option<Found> {
         let slot = named_slot(cqe, self.completer.stride_log);
         let id = ids.read(self.completer.ledger.book().entry(slot)?);
-        self.giver.give_back(slot);
+        self.giver.add(slot);
+        if !ids.waits_for_streak() {
+            self.giver.publish();
+        }
         Some(Found { id, implied: false, link: None })
+    }
+
+    #[inline(always)]
+    fn finish(&self, ids: Ids) {
+        if ids.waits_for_streak() {
+            self.giver.publish();
+        }
     }
 }
 
@@ -94,8 +125,8 @@ impl Find for ReceiveFinder<'_> {
     #[inline(always)]
     fn find(&mut self, ids: Ids, cqe: &Cqe<impl Source>, is_error: bool) -> Option<Found> {
         match SharedFinder::new(self.0) {
-            Some(mut finder) => finder.find(ids, cqe, is_error),
-            None => OwnFinder::new(self.0).find(ids, cqe, is_error),
+            Some(finder) => finder.find_one(ids, cqe, is_error),
+            None => OwnFinder::new(self.0).find_one(ids, cqe, is_error),
         }
     }
 }
@@ -176,6 +207,13 @@ fn after(book: Book<'_>, slot: u32) -> u32 {
 }
 
 impl Ids {
+    /// Whether a streak's slots go back together, which saves a store for each. Whoever gets an owned
+    /// id may post it again at once, and needs its slot for that.
+    #[inline(always)]
+    fn waits_for_streak(self) -> bool {
+        self == Self::Plain
+    }
+
     #[inline(always)]
     fn read(self, entry: Entry<'_>) -> u64 {
         if self == Self::Owned { entry.take() } else { entry.get() }

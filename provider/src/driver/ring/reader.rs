@@ -298,11 +298,23 @@ impl<'a> Reader<'a> {
         mut finder: impl Find,
         sink: &mut S,
     ) -> ControlFlow<bool> {
+        let flow = self.take_alike(outcome, &mut finder, sink);
+        finder.finish(S::IDS);
+        flow
+    }
+
+    #[inline(always)]
+    fn take_alike<S: Sink>(
+        &mut self,
+        outcome: Outcome,
+        finder: &mut impl Find,
+        sink: &mut S,
+    ) -> ControlFlow<bool> {
         let again = S::IDS == Ids::Plain && outcome != Outcome::Sent;
         if again {
             let note = self.take(
                 outcome,
-                &mut finder,
+                finder,
                 #[inline(always)]
                 |completed| sink.read(completed),
             );
@@ -314,7 +326,7 @@ impl<'a> Reader<'a> {
         loop {
             let note = self.take(
                 outcome,
-                &mut finder,
+                finder,
                 #[inline(always)]
                 |completed| {
                     if again { sink.read_again(completed) } else { sink.read(completed) }
