@@ -17,7 +17,7 @@ use gilboa_driver::{Context, Result};
 use gilboa_uverbs_abi::{CompEventDesc, CreateCompChannel};
 
 use crate::descriptor::{self, Flag};
-use crate::watched::lock;
+use crate::watched::{lock, wake};
 
 /// Why a CQ gets no more completions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Notices {
         change(&mut state);
         let waker = state.waker.take();
         drop(state);
-        waker.into_iter().for_each(Waker::wake);
+        waker.into_iter().for_each(wake);
     }
 
     fn fail(&self, fault: Fault) {

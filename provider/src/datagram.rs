@@ -2,6 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::fs;
+use std::time::Instant;
 
 use gilboa_driver::{Ah, Result};
 use gilboa_wqe::Family;
@@ -29,7 +30,7 @@ impl<F> Sender<Ud, F> {
         self.resolve(path, source.qp_number, self.pair.options.qkey)
     }
 
-    /// Where the port's table has `gid`. It is searched once, from the queue pair's own entry on.
+    /// Where the port's table has `gid`. It is searched from the queue pair's own entry on.
     fn gid_index(&self, gid: [u8; 16], is_v2: bool) -> Result<Option<u8>> {
         let (device, port) = (&self.pair.device, self.pair.port);
         let (card, count) = (&device.context.card, device.context.port_kind(port)?.gid_count);
@@ -40,6 +41,7 @@ impl<F> Sender<Ud, F> {
         };
         let all = (0..=u8::MAX).take(count as usize);
         Ok(*lock(&device.gid_indices)
+            .at(Instant::now())
             .entry((port, gid, is_v2))
             .or_insert_with(|| self.pair.options.gid_index.into_iter().chain(all).find(is_match)))
     }
@@ -50,7 +52,7 @@ impl<F> Sender<Ud, F> {
         let vector = if device.context.family() != Family::Tavor && path.global.is_none() {
             create()?.vector
         } else {
-            match lock(&device.addresses).entry(path) {
+            match lock(&device.addresses).at(Instant::now()).entry(path) {
                 Entry::Occupied(known) => known.get().vector,
                 Entry::Vacant(room) => room.insert(create()?).vector,
             }

@@ -30,11 +30,16 @@ impl Drop for Postponed {
         DEPTH.set(DEPTH.get() - 1);
         if DEPTH.get() == 0 {
             for owner in WAITING.with_borrow_mut(|waiting| mem::take(&mut **waiting)) {
-                // The hook has reported a panic. This may be the event thread, or another's call.
-                let _ = panic::catch_unwind(AssertUnwindSafe(|| drop(owner))).map_err(mem::forget);
+                contain_panic(|| drop(owner));
             }
         }
     }
+}
+
+/// Runs the program's code on the event thread or in another task's call, which must outlive its
+/// panic. The hook has reported that.
+pub(crate) fn contain_panic(action: impl FnOnce()) {
+    let _ = panic::catch_unwind(AssertUnwindSafe(action)).map_err(mem::forget);
 }
 
 /// Drops `owner` now, unless that is [`Postponed`].

@@ -1,6 +1,5 @@
 //! An open card, from which everything else is created.
 
-use std::collections::HashMap;
 use std::io::Write;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,6 +12,7 @@ use gilboa_wqe::address::Path;
 
 use crate::destructors::Postponed;
 use crate::events::{Event, EventThread, Monitor};
+use crate::expiring::Expiring;
 use crate::family::{Any, Select};
 use crate::pending::Pending;
 use crate::port::{self, Port, RecentPort};
@@ -20,16 +20,20 @@ use crate::process::ProcessLocal;
 use gilboa_driver::discovery;
 use gilboa_driver::{Ah, Context, Error, Pd, Result, heap};
 
+/// For how long a peer's MAC address and a GID's index are trusted. It is what Linux gives a
+/// neighbour's address (`base_reachable_time`).
+const LOOKUP_LIFETIME: Duration = Duration::from_secs(30);
+
 /// A port, one of its GIDs, and whether that is of RoCE v2.
 type LocalGid = (u8, [u8; 16], bool);
 
 /// What all resources of a device keep alive. Fields are dropped in this order.
 #[derive(Debug)]
 pub(crate) struct Shared {
-    /// Handles that take memory or a lookup to make. They stay, since a send may still name one (T13).
-    pub(crate) addresses: ProcessLocal<Mutex<HashMap<Path, Ah>>>,
+    /// Handles that take memory or a lookup to make.
+    pub(crate) addresses: ProcessLocal<Mutex<Expiring<Path, Ah>>>,
     /// Where the port's table has each GID that datagrams have come to.
-    pub(crate) gid_indices: Mutex<HashMap<LocalGid, Option<u8>>>,
+    pub(crate) gid_indices: Mutex<Expiring<LocalGid, Option<u8>>>,
     /// The port and the GID that the latest queue pair got.
     pub(crate) recent_port: Mutex<Option<RecentPort>>,
     pub(crate) pd: ProcessLocal<Pd>,
@@ -87,9 +91,12 @@ impl Device {
     pub(crate) fn on(context: heap::Arc<Context>) -> Result<Self> {
         mention_checker();
         let (pd, events) = (Pd::new(&context)?, EventThread::start(&context)?);
+        // Tavor reads a handle from memory, and a `Destination` may name it at any later time (T13).
+        let address_lifetime =
+            if context.family() == Family::Tavor { Duration::MAX } else { LOOKUP_LIFETIME };
         let shared = Shared {
-            addresses: ProcessLocal::new(Mutex::default()),
-            gid_indices: Mutex::default(),
+            addresses: ProcessLocal::new(Expiring::new(address_lifetime).into()),
+            gid_indices: Expiring::new(LOOKUP_LIFETIME).into(),
             recent_port: Mutex::default(),
             pd: ProcessLocal::new(pd),
             events: ProcessLocal::new(events),

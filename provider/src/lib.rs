@@ -51,6 +51,7 @@ mod device;
 mod endpoint;
 mod error;
 mod events;
+mod expiring;
 pub mod family;
 mod handshake;
 mod lifecycle;

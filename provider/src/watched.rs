@@ -6,11 +6,16 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 use std::{future, mem};
 
-use crate::destructors::Postponed;
+use crate::destructors::{Postponed, contain_panic};
 
 /// Locks a mutex. No panic can leave the state behind those of this crate half changed.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Calls the program's waker, with no lock held.
+pub(crate) fn wake(waker: Waker) {
+    contain_panic(|| waker.wake());
 }
 
 /// A mutex and a condition variable, for futures. All waiters are woken, so one that has been
@@ -106,7 +111,7 @@ impl<T> DerefMut for Guard<'_, T> {
 
 impl Drop for Due {
     fn drop(&mut self) {
-        self.0.drain(..).for_each(Waker::wake);
+        self.0.drain(..).for_each(wake);
     }
 }
 

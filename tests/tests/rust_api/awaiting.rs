@@ -132,6 +132,44 @@ fn a_launchers_queue_pair_becomes_a_connection_that_any_executor_can_await() {
 }
 
 #[test]
+fn a_waker_that_panics_leaves_the_device_serving_the_others() {
+    struct Panics(std::sync::mpsc::Sender<()>);
+
+    impl std::task::Wake for Panics {
+        fn wake(self: std::sync::Arc<Self>) {
+            self.0.send(()).unwrap();
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+
+    on(&["connectx3"], || {
+        let [mut a, mut b] = nodes();
+        let [mut near, mut far] = connect::<Rc>(&mut a, &mut b, &Options::new());
+        let (called, calls) = std::sync::mpsc::channel();
+        let waker = Waker::from(std::sync::Arc::new(Panics(called)));
+        // Only the device's thread wakes a future that no runtime runs.
+        for _ in 0..2 {
+            far.receiver.post(b.buffer(b"")).unwrap();
+            let (mut next, context) = (pin!(b.cq.next()), &mut Context::from_waker(&waker));
+            assert!(next.as_mut().poll(context).is_pending());
+            near.sender.post(Request::send("hello")).unwrap();
+            calls.recv_timeout(PATIENCE).unwrap();
+            assert!(next.poll(context).is_ready());
+        }
+        let listener = a.device.listen(SERVER).unwrap();
+        for _ in 0..2 {
+            let (mut next, context) = (pin!(listener.next()), &mut Context::from_waker(&waker));
+            assert!(next.as_mut().poll(context).is_pending());
+            thread::scope(|scope| {
+                scope.spawn(|| b.device.connect(SERVER, &[], &Options::new()).wait(PATIENCE).err());
+                calls.recv_timeout(PATIENCE).unwrap();
+                assert!(next.poll(context).is_ready());
+            });
+        }
+    });
+}
+
+#[test]
 fn buffers_of_dropped_requests_come_back_though_nothing_waits() {
     on(&["connectx3"], || {
         let cards = devices();
