@@ -82,13 +82,6 @@ impl DmaSlice<'_> {
         unsafe { self.field::<u8>(offset).read_volatile() }
     }
 
-    /// One load of four bytes, in memory order.
-    #[inline(always)]
-    pub fn load_u32(self, offset: usize) -> u32 {
-        // SAFETY: `field` checked bounds and alignment.
-        unsafe { self.field::<u32>(offset).read_volatile() }
-    }
-
     /// One load of eight bytes, in memory order.
     #[inline(always)]
     pub fn load_u64(self, offset: usize) -> u64 {

@@ -32,7 +32,7 @@ fn place(pages: &Arc<Pages>, extent: Extent) -> RingPlace<'_> {
 }
 
 fn words(span: DmaSlice<'_>, count: usize) -> Vec<u32> {
-    (0..count).map(|index| u32::from_be(span.load_u32(index * 4))).collect()
+    (0..count).map(|index| u32::from_be_bytes(span.read(index * 4))).collect()
 }
 
 /// A CQ, and the registers that its queues share.

@@ -58,7 +58,7 @@ fn blueflame_gets_whole_blocks_in_alternate_halves_of_each_qps_own_register() {
 fn inline_payload(family: Family, wqe: DmaSlice<'_>, mut at: usize, units: usize) -> Vec<u8> {
     let mut payload = Vec::new();
     while at < units * 16 {
-        let header = u32::from_be(wqe.load_u32(at));
+        let header = u32::from_be_bytes(wqe.read(at));
         let end = at + 4 + (header & 0x3ff) as usize;
         assert!(header >> 31 == 1 && end > at + 4, "no empty piece (T8)");
         assert!(family != Family::ConnectX || at / 64 == (end - 1) / 64, "X6");
@@ -119,7 +119,7 @@ fn the_headroom_stays_stamped_whatever_was_posted_before() {
                     let wqe = pair.send_slot(counter);
                     assert_ne!(words(wqe, 1)[0] >> 31, u32::from(counter & slots != 0), "X1");
                     let mut chunks = (64..wqe.length()).step_by(64);
-                    assert!(chunks.all(|chunk| wqe.load_u32(chunk) == !0), "X3");
+                    assert!(chunks.all(|chunk| wqe.read(chunk) == [0xff; 4]), "X3");
                 }
             };
             let (count, headroom, way) = (payloads.len() as u32, 2048 / stride + 1, random.u8(..3));
