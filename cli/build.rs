@@ -19,6 +19,7 @@ const I686: &str = "i686-unknown-linux-gnu";
 struct Toolchain {
     target: String,
     rustc: String,
+    is_optimised: bool,
 }
 
 impl Toolchain {
@@ -42,11 +43,8 @@ impl Toolchain {
 
     /// Builds `packages`, and returns the folder that holds them.
     fn build(&self, packages: &[&str], out: &Path) -> PathBuf {
-        let (profile, folder) = if variable("PROFILE") == "release" {
-            ("carried", "carried")
-        } else {
-            ("dev", "debug")
-        };
+        let (profile, folder) =
+            if self.is_optimised { ("carried", "carried") } else { ("dev", "debug") };
         // OUT_DIR moves whenever a dependency's features do, so build beside it where possible.
         let shared = out.ancestors().find(|path| path.join(".cargo-lock").exists()).unwrap_or(out);
         let shared = setting("GILBOA_CARRIED_DIR").map_or(shared.join("carried"), PathBuf::from);
@@ -71,6 +69,10 @@ fn variable(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("Cargo did not set {name}"))
 }
 
+fn is_release() -> bool {
+    variable("PROFILE") == "release"
+}
+
 fn setting(name: &str) -> Option<String> {
     println!("cargo::rerun-if-env-changed={name}");
     env::var(name).ok().filter(|value| !value.is_empty())
@@ -78,7 +80,8 @@ fn setting(name: &str) -> Option<String> {
 
 /// The compiler for 32-bit programs' libraries, if there is one. One that was named must work.
 fn i686_toolchain(out: &Path) -> Option<Toolchain> {
-    let toolchain = |rustc| Toolchain { target: I686.into(), rustc };
+    let is_optimised = is_release() && setting("GILBOA_I686_UNOPTIMISED").is_none();
+    let toolchain = |rustc| Toolchain { target: I686.into(), rustc, is_optimised };
     match setting("GILBOA_I686_RUSTC") {
         Some(rustc) if rustc == "none" => None,
         Some(rustc) => Some(toolchain(rustc)),
@@ -115,7 +118,8 @@ fn main() {
     let mut toolchains = Vec::new();
     // Clippy links no executable, so it needs no libraries.
     if setting("CLIPPY_ARGS").is_none() {
-        toolchains.push(Toolchain { target: variable("TARGET"), rustc: variable("RUSTC") });
+        let (target, rustc) = (variable("TARGET"), variable("RUSTC"));
+        toolchains.push(Toolchain { target, rustc, is_optimised: is_release() });
         if variable("CARGO_CFG_TARGET_ARCH") == "x86_64" {
             toolchains.extend(i686_toolchain(&out));
         }

@@ -18,6 +18,12 @@ enum Provider {
     Stock,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    OneOfEachKind,
+    All,
+}
+
 /// The checks for one card and provider, made from inside `gilboa run`.
 struct Checks<'a> {
     card: &'a str,
@@ -53,11 +59,6 @@ impl Checks<'_> {
         }
     }
 
-    fn under_linux(&self) {
-        self.discovery_and_commands();
-        self.stock_programs();
-    }
-
     /// libibverbs learns of the cards by netlink, and the provider's commands go by ioctl.
     fn discovery_and_commands(&self) {
         let mut strace = Command::new("strace");
@@ -77,33 +78,41 @@ impl Checks<'_> {
         assert_eq!(calls(&["write(", "</dev/infiniband/uverbs"]), 0, "{}", run.stderr);
     }
 
-    fn stock_programs(&self) {
-        let last_port = if self.card == "sinai" { 1 } else { 2 };
-        stock_pair("ibv_rc_pingpong", "-n 20 -c -s 10000", "20 iters");
-        stock_pair("ibv_rc_pingpong", &format!("-n 20 -e -s 16 -g 0 -i {last_port}"), "20 iters");
-        stock_pair("ibv_uc_pingpong", "-n 20 -e -c", "20 iters");
-        stock_pair("ibv_ud_pingpong", &format!("-n 20 -e -c -s 1000 -i {last_port}"), "20 iters");
+    fn last_port(&self) -> u8 {
+        if self.card == "sinai" { 1 } else { 2 }
+    }
+
+    /// Each kind of queue that the kernel describes to a card in a way of its own.
+    fn kinds_of_queue(&self) {
+        let port = self.last_port();
+        stock_pair("ibv_rc_pingpong", &format!("-n 20 -e -s 16 -g 0 -i {port}"), "20 iters");
+        stock_pair("ibv_ud_pingpong", &format!("-n 20 -e -c -s 1000 -i {port}"), "20 iters");
         stock_pair("ibv_srq_pingpong", "-n 20 -e -c -q 4", "20 iters");
         if self.is_connectx() {
             stock_pair("ibv_xsrq_pingpong", "-n 20 -e", "success");
         }
+    }
+
+    fn stock_programs(&self) {
+        self.kinds_of_queue();
+        stock_pair("ibv_rc_pingpong", "-n 20 -c -s 10000", "20 iters");
+        stock_pair("ibv_uc_pingpong", "-n 20 -e -c", "20 iters");
         for program in ["ib_write_bw", "ib_read_bw", "ib_atomic_bw"] {
             stock_pair(program, "-F -n 20", "BW average");
         }
     }
 
-    fn both_widths(&self) {
+    fn both_widths(&self, extent: Extent) {
         let narrow =
             finish(Command::new(i686::program("env")).arg(built(self.card, "provider_of_32")));
         self.assert_served(&narrow.succeeded().stdout);
         self.assert_served(
             &finish(&mut Command::new(built(self.card, "provider_of"))).succeeded().stdout,
         );
-        let programs = [PathBuf::from("ibv_rc_pingpong"), i686::program("ibv_rc_pingpong")];
-        for server in &programs {
-            for client in &programs {
-                run_pair([server, client], "-n 20 -e -c", "20 iters");
-            }
+        let (wide, narrow) = (Path::new("ibv_rc_pingpong"), &*i686::program("ibv_rc_pingpong"));
+        let pairings = [[wide, narrow], [narrow, wide], [narrow, narrow], [wide, wide]];
+        for pairing in &pairings[..if extent == Extent::All { 4 } else { 1 }] {
+            run_pair(*pairing, "-n 20 -e -c", "20 iters");
         }
     }
 
@@ -172,8 +181,8 @@ fn compare_transcripts(card: &str, provider: Provider) {
 }
 
 /// One guest, and the preloaded front end beside it. The script of verbs runs under both providers,
-/// and the stock programs under gilboa and, with `also_stock`, under the C provider.
-fn prove(card: &str, also_stock: bool) {
+/// and the stock programs under gilboa and, for [`Extent::All`], under the C provider.
+fn prove(card: &str, extent: Extent) {
     let _turn = one_at_a_time();
     if !is_copy() {
         i686::gilboa_for_both_widths();
@@ -181,20 +190,24 @@ fn prove(card: &str, also_stock: bool) {
     }
     passes_in_guest(&["--sim", card, "--vm"], || {
         let mut checks = Checks { card, provider: Provider::Gilboa };
-        checks.under_linux();
+        checks.discovery_and_commands();
+        match extent {
+            Extent::OneOfEachKind => checks.kinds_of_queue(),
+            Extent::All => checks.stock_programs(),
+        }
         own_pingpong();
-        checks.both_widths();
+        checks.both_widths(extent);
         checks.record_script("vm");
         checks.switch_to_stock();
         checks.discovery_and_commands();
-        if also_stock {
+        if extent == Extent::All {
             checks.stock_programs();
         }
         checks.record_script("vm");
     });
     passes_under(&["--sim", card], || {
         let mut checks = Checks { card, provider: Provider::Gilboa };
-        checks.both_widths();
+        checks.both_widths(extent);
         checks.record_script("preloaded");
         checks.switch_to_stock();
         checks.record_script("preloaded");
@@ -207,23 +220,23 @@ fn prove(card: &str, also_stock: bool) {
 
 #[test]
 fn tavor_under_ib_mthca() {
-    prove("tavor", false);
+    prove("tavor", Extent::OneOfEachKind);
 }
 
 #[test]
 fn arbel_under_ib_mthca() {
-    prove("arbel", false);
+    prove("arbel", Extent::OneOfEachKind);
 }
 
 #[test]
 fn connectx3_under_mlx4() {
-    prove("connectx3", false);
+    prove("connectx3", Extent::OneOfEachKind);
 }
 
 #[test]
 #[ignore = "matrix: a guest for each card, with the stock programs under both providers"]
 fn every_card_under_its_driver() {
-    CARDS.into_iter().for_each(|card| prove(card, true));
+    CARDS.into_iter().for_each(|card| prove(card, Extent::All));
 }
 
 #[test]
@@ -236,7 +249,8 @@ fn every_card_in_a_guest_started_with_stock() {
         }
         passes_in_guest(&["--sim", card, "--vm", "--stock"], || {
             let checks = Checks { card, provider: Provider::Stock };
-            checks.under_linux();
+            checks.discovery_and_commands();
+            checks.stock_programs();
         });
     }
 }
