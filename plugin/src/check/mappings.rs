@@ -6,10 +6,9 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
-use std::time::Duration;
-use std::{ptr, thread};
 
 use libc::{c_int, c_void};
 
@@ -155,10 +154,6 @@ extern "C" fn read_events(_: *mut c_void) -> *mut c_void {
     ptr::null_mut()
 }
 
-fn pause() {
-    thread::sleep(Duration::from_micros(20));
-}
-
 impl Watch {
     pub const fn new() -> Self {
         Self { has_tried: false, watched: Vec::new(), lost: VecDeque::new(), has_cache: None }
@@ -208,7 +203,7 @@ impl Model {
         // event must not count against this region. While one is unread, this gives EAGAIN.
         let first = pages.start..pages.start + system::page_size();
         while on_pages(WRITE_PROTECT, &first, 0) == libc::EAGAIN {
-            pause();
+            system::pause();
         }
         self.note_lost_pages();
         if on_pages(REGISTER, &pages, MODE_WRITE_PROTECT) == 0 {
@@ -219,7 +214,7 @@ impl Model {
     /// Marks the regions that have lost pages since the last call.
     pub fn note_lost_pages(&mut self) {
         while EVENTS.is_reading.load(SeqCst) {
-            pause();
+            system::pause();
         }
         let (mut taken, written) = (EVENTS.taken.load(SeqCst), EVENTS.written.load(SeqCst));
         while taken != written {

@@ -1,6 +1,7 @@
 //! The thread that notices what does not happen: sleeps that do not end, and sends that do not
 //! complete. It holds the model for a bounded time at a stretch.
 
+use std::hint::black_box;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use libc::{c_int, c_void};
 
 use super::explain::waits::{self, PATIENCE, Sleeper};
 use super::explain::{lost_pages, stalls};
-use super::fallible::{Add, Map};
+use super::fallible::{Add, Map, string};
 use super::layer::watcher;
 use super::lock::{self, with_model};
 use super::model::Model;
@@ -27,14 +28,25 @@ const VERDICTS: u32 = 3;
 const SENDERS_AT_A_TIME: usize = 32;
 
 static IS_RUNNING: AtomicBool = AtomicBool::new(false);
+static HAS_ALLOCATED: AtomicBool = AtomicBool::new(false);
 static IS_ENDING: AtomicBool = AtomicBool::new(false);
 static IS_SINGLE_THREADED: AtomicBool = AtomicBool::new(false);
 
 /// Starts the thread, unless this process has it already.
 pub(super) fn start() {
-    if is_checking() && !IS_RUNNING.swap(true, Relaxed) && !system::spawn(c"gilboa-check", run) {
+    if !is_checking() || IS_RUNNING.swap(true, Relaxed) {
+        return;
+    }
+    HAS_ALLOCATED.store(false, Relaxed);
+    if !system::spawn(c"gilboa-check", run) {
         IS_RUNNING.store(false, Relaxed);
-        output::print("gilboa: waits will not be checked, as no thread could be started");
+        return output::print("gilboa: waits will not be checked, as no thread could be started");
+    }
+    // glibc maps a thread's heap at its first `malloc`, which must come before the program can run
+    // out of mappings. The wait has a limit, since the thread may need a lock that our caller holds.
+    let begun = now();
+    while !HAS_ALLOCATED.load(Relaxed) && now() - begun < Duration::from_secs(1) {
+        system::pause();
     }
 }
 
@@ -70,6 +82,8 @@ fn program_threads() -> Option<usize> {
 
 extern "C" fn run(_: *mut c_void) -> *mut c_void {
     contain((), || {
+        drop(black_box(string("heap")));
+        HAS_ALLOCATED.store(true, Relaxed);
         let mut sleeps = Map::default();
         loop {
             thread::sleep(PERIOD);

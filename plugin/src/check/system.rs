@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::time::Duration;
-use std::{iter, mem, ptr};
+use std::{iter, mem, ptr, thread};
 
 use libc::{c_int, c_void};
 
@@ -21,6 +21,11 @@ pub(super) fn now() -> Duration {
         time
     };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Lets another thread go on, for which the caller waits.
+pub(super) fn pause() {
+    thread::sleep(Duration::from_micros(20));
 }
 
 /// Never 0.

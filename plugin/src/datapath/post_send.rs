@@ -109,11 +109,14 @@ unsafe fn dispatch(qp: *mut ibv_qp, wr: *mut ibv_send_wr, bad: Bad, held: Held) 
         if !queue.has_known_room() {
             return look_ahead(qp, wr, bad, held);
         }
-        functions.for_lone(lone)(qp, wr, bad, held)
+        match Kind::of(lone) {
+            Some(kind) => functions.lone[kind.0](qp, wr, bad, held),
+            None => look_ahead(qp, wr, bad, held),
+        }
     }
 }
 
-/// Goes on from [`dispatch`] with a lone request that has no known room.
+/// Goes on from [`dispatch`] with a lone request that has no known room, or is of a rare kind.
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn look_ahead(

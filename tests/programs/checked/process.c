@@ -109,6 +109,7 @@ static void run_out_of_mappings(void)
 	MUST(next != MAP_FAILED);
 	while (!madvise(next += 2 * PAGE, PAGE, MADV_DONTFORK))
 		continue;
+	usleep(500000); /* The checker's own thread wakes meanwhile. */
 	MUST(!ibv_reg_mr(pd, next + 2 * PAGE, PAGE, 0));
 	while (ibv_create_cq(context, 4096, NULL, NULL, 0))
 		continue;

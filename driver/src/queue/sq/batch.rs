@@ -137,8 +137,8 @@ impl<'q, F: Select, T: QpType, const ABORTABLE: bool> DoorbellBatch<'q, F, T, AB
     /// Whether it has one request, and holds back no inline data.
     #[inline(always)]
     pub fn is_single(&self) -> bool {
-        self.count() == 1
-            && (self.family() != Family::ConnectX || self.queue.deferred.inline.is_empty())
+        let count = if ABORTABLE { self.queue.abortable.count } else { self.unrung.count };
+        count == 1 && (self.family() != Family::ConnectX || self.queue.deferred.inline.is_empty())
     }
 
     #[inline(always)]
@@ -231,27 +231,27 @@ impl<'q, F: Select, T: QpType, const ABORTABLE: bool> DoorbellBatch<'q, F, T, AB
     #[inline(always)]
     fn succeed_latest(&mut self, wqe: Wqe) {
         let count = self.unrung().count;
-        if count != 0 {
-            self.pass_on_latest(count == 1);
+        if ABORTABLE && count != 0 {
+            // Each request has calls of its own here, and most batches have just one.
+            cold_path();
+            self.pass_on_latest(count);
+        } else if !ABORTABLE {
+            self.pass_on_latest(count);
         }
         let unrung = self.unrung();
         (unrung.count, unrung.latest) = (count + 1, wqe);
     }
 
-    /// Hands over the latest request, as far as the batch allows.
+    /// Hands over the latest of `count`, if any, as far as the batch allows.
     #[inline(always)]
-    fn pass_on_latest(&mut self, is_first: bool) {
-        if ABORTABLE {
-            // Each request has calls of its own here, and most batches have just one.
-            cold_path();
-        }
+    fn pass_on_latest(&mut self, count: usize) {
         let (latest, is_connectx) = (self.unrung().latest, self.family() == Family::ConnectX);
-        if is_connectx && ABORTABLE {
+        if count != 0 && is_connectx && ABORTABLE {
             connectx::withhold(self.queue, &latest);
-        } else if is_connectx || !is_first {
+        } else if count > 1 || count == 1 && is_connectx {
             // Tavor and Arbel reach it only by the first one's link.
             self.hand_over(&latest, false, false);
-        } else {
+        } else if count == 1 {
             self.unrung().first = latest.word;
             self.hand_over(&latest, true, ABORTABLE);
         }

@@ -37,8 +37,7 @@ mod extended;
 mod objects;
 pub(super) mod watcher;
 
-use std::time::Duration;
-use std::{mem, thread};
+use std::mem;
 
 use gilboa_wqe::Family;
 
@@ -46,7 +45,7 @@ use super::explain::waits::PATIENCE;
 use super::lock::{self, Stop, with_model};
 use super::model::{Address, Model};
 use super::report::{Diagnosis, Explanation};
-use super::system::{now, this_thread};
+use super::system::{now, pause, this_thread};
 use super::{is_on, rings};
 use crate::loader::Operation;
 
@@ -110,7 +109,7 @@ fn on_queue<T>(
     };
     // To wait for the queue with the model locked would keep its holder from ever letting go.
     while with_model(&mut attempt).flatten().is_some() {
-        crate::boundary::contain((), || thread::sleep(Duration::from_micros(20)));
+        crate::boundary::contain((), pause);
     }
     result.or_else(|| body.is_none().then_some(failure))
 }
