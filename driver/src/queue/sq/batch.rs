@@ -125,7 +125,12 @@ impl<'q, F: Select, T: QpType, const ABORTABLE: bool> DoorbellBatch<'q, F, T, AB
     /// How many requests wait for its doorbell.
     #[inline(always)]
     pub fn count(&self) -> u32 {
-        (if ABORTABLE { self.queue.abortable.count } else { self.unrung.count }) as u32
+        self.unrung_count() as u32
+    }
+
+    #[inline(always)]
+    fn unrung_count(&self) -> usize {
+        if ABORTABLE { self.queue.abortable.count } else { self.unrung.count }
     }
 
     /// Whether it has no request.
@@ -137,8 +142,8 @@ impl<'q, F: Select, T: QpType, const ABORTABLE: bool> DoorbellBatch<'q, F, T, AB
     /// Whether it has one request, and holds back no inline data.
     #[inline(always)]
     pub fn is_single(&self) -> bool {
-        let count = if ABORTABLE { self.queue.abortable.count } else { self.unrung.count };
-        count == 1 && (self.family() != Family::ConnectX || self.queue.deferred.inline.is_empty())
+        self.unrung_count() == 1
+            && (self.family() != Family::ConnectX || self.queue.deferred.inline.is_empty())
     }
 
     #[inline(always)]
