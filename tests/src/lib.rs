@@ -126,7 +126,8 @@ fn text_of(mut file: File) -> String {
 /// if the copy was started for these `options`, so one test may call this with several.
 #[track_caller]
 pub fn rerun_under(options: &[&str], body: impl FnOnce()) -> Option<Finished> {
-    rerun_within(options, DEADLINE, body)
+    // A command that hangs in the copy should meet its own deadline first, and show its output.
+    rerun_within(options, DEADLINE + DEADLINE / 4, body)
 }
 
 /// Like [`rerun_under`], for a copy that may take up to `limit`.

@@ -153,10 +153,13 @@ fn fi_pingpong(card: &str, is_stock: bool) {
         for endpoint in ["msg", "rdm"] {
             let before = bytes_moved();
             let options = format!("-p verbs -e {endpoint} -I 5 -S 4096 -c");
-            // The client checks the data both ways. The server is not waited for: if it is off its
-            // CPU while the client ends, it sees the disconnection before its last completion.
+            // An `rdm` end that sees a disconnection destroys its QP, and loses any completion that
+            // came since its last poll. The server must read such events, so it is not waited for.
+            // The client, which checks the data both ways, need not read any once it is connected.
             let server = Server::start(&program, &options);
-            let printed = output_of(&mut server.client(&program, &options));
+            let mut client = server.client(&program, &options);
+            let printed =
+                output_of(client.env("FI_OFI_RXM_CM_PROGRESS_INTERVAL", i32::MAX.to_string()));
             let moved = bytes_moved().into_iter().zip(before).map(|(after, before)| after - before);
             assert!(moved.min() >= Some(5 * 4096) && printed.contains("=5"), "{printed}");
         }
