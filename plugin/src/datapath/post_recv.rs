@@ -1,7 +1,8 @@
 //! `ibv_post_recv`, `ibv_post_srq_recv` and `ibv_post_wq_recv`.
 //!
-//! [`post_any`] takes any call. For receives of one entry the same steps are compiled again, for a
-//! lone one and for a list. The lock is entered once, and handed from function to function.
+//! [`post_any`] takes any call. The same steps are compiled again for a lone receive of one entry or
+//! of two, and for a list of receives of one. The lock is entered once, and handed from function to
+//! function.
 
 use std::hint::cold_path;
 
@@ -56,15 +57,16 @@ unsafe extern "C" fn no_queue(_: *mut ibv_qp, wr: *mut ibv_recv_wr, bad: Bad) ->
     unsafe { refuse(PostError::NoQueue, wr, bad) }
 }
 
-/// The entry of a request that has just one, of an ordinary length.
+/// The entries of a request that has just `N`, all of an ordinary length.
 ///
 /// # Safety
 /// The request is valid.
 #[inline(always)]
-unsafe fn only_entry(wr: &ibv_recv_wr) -> Option<&Sge> {
-    // SAFETY: the list has one entry, and `Sge` has the layout of `ibv_sge`.
-    let entry = (wr.num_sge == 1).then(|| unsafe { wr.sg_list.cast::<Sge>().as_ref() })?;
-    entry.filter(|entry| entry.is_ordinary())
+unsafe fn exactly<const N: usize>(wr: &ibv_recv_wr) -> Option<&[Sge; N]> {
+    // SAFETY: the list has that many entries, and `Sge` has the layout of `ibv_sge`.
+    let list =
+        (wr.num_sge == N as c_int).then(|| unsafe { wr.sg_list.cast::<[Sge; N]>().as_ref() })?;
+    list.filter(|list| list.iter().all(Sge::is_ordinary))
 }
 
 /// # Safety
@@ -87,16 +89,16 @@ unsafe fn post<F: Select, Q: Receives>(
         };
         if queue.known_room() == 0 {
             cold_path();
-            return post_one::<F, Q>(lock, wr, bad, queue.hold());
+            return post_one::<F, Q, 1>(lock, wr, bad, queue.hold());
         }
-        finish_one::<F, Q>(lock, queue, request, bad)
+        finish_one::<F, Q, 1>(lock, queue, request, bad)
     }
 }
 
 /// # Safety
 /// As for [`post`]. `queue` is that lock's, and the request is alone.
 #[inline(always)]
-unsafe fn finish_one<F: Select, Q: Receives>(
+unsafe fn finish_one<F: Select, Q: Receives, const ENTRIES: usize>(
     lock: &BiasedLock<Q>,
     mut queue: Guard<'_, Q>,
     request: *const ibv_recv_wr,
@@ -104,29 +106,33 @@ unsafe fn finish_one<F: Select, Q: Receives>(
 ) -> c_int {
     // SAFETY: the request is valid, and the lock is passed on.
     unsafe {
-        if let Some(entry) = only_entry(&*request)
-            && queue.post::<F>((*request).wr_id, [entry.segment()]).is_ok()
+        if let Some(list) = exactly::<ENTRIES>(&*request)
+            && queue.post::<F>((*request).wr_id, list.each_ref().map(Sge::segment)).is_ok()
         {
             return 0;
         }
         cold_path();
+        if ENTRIES == 1 && (*request).num_sge == 2 {
+            return post_one::<F, Q, 2>(lock, request.cast_mut(), bad, queue.hold());
+        }
         post_any::<F, Q>(lock, request.cast_mut(), bad, queue.hold(), UnrungReceives::default())
     }
 }
 
-/// A lone receive that has to look ahead, as each does in a queue that is kept full.
+/// A lone receive that has a header apart from its payload, or has to look ahead, as each does in a
+/// queue that is kept full.
 ///
 /// # Safety
 /// As for [`post_list`], and the request is alone.
 #[inline(never)]
-unsafe extern "C" fn post_one<F: Select, Q: Receives>(
+unsafe extern "C" fn post_one<F: Select, Q: Receives, const ENTRIES: usize>(
     lock: &BiasedLock<Q>,
     wr: *mut ibv_recv_wr,
     bad: Bad,
     held: Held,
 ) -> c_int {
     // SAFETY: the lock is held.
-    unsafe { finish_one::<F, Q>(lock, lock.resume(held), wr, bad) }
+    unsafe { finish_one::<F, Q, ENTRIES>(lock, lock.resume(held), wr, bad) }
 }
 
 #[cold]
@@ -139,7 +145,7 @@ unsafe extern "C" fn post_contended<F: Select, Q: Receives>(
     // SAFETY: as in `post`.
     unsafe {
         match wr.as_ref().is_some_and(|request| request.next.is_null()) {
-            true => post_one::<F, Q>(lock, wr, bad, lock.lock().hold()),
+            true => post_one::<F, Q, 1>(lock, wr, bad, lock.lock().hold()),
             false => post_list::<F, Q>(lock, wr, bad, lock.lock().hold()),
         }
     }
@@ -164,7 +170,7 @@ unsafe extern "C" fn post_list<F: Select, Q: Receives>(
         batch.push_while(
             #[inline(always)]
             || {
-                let (request, entry) = (wr.as_ref()?, only_entry(&*wr)?);
+                let (request, [entry]) = (wr.as_ref()?, exactly(&*wr)?);
                 wr = request.next;
                 Some((request.wr_id, entry.segment_by_one_load()))
             },
