@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown, symlink};
 use std::path::{Path, PathBuf};
@@ -24,7 +24,7 @@ pub fn create_directories(path: &Path) -> Result<()> {
 
 /// Makes `path` a file that holds `bytes`. A program that has the old file mapped keeps it.
 pub fn ensure_file(path: &Path, bytes: &[u8]) -> Result<()> {
-    let is_right = || fs::read(path).is_ok_and(|found| found == bytes);
+    let is_right = || holds(path, bytes).unwrap_or(false);
     if is_right() {
         return Ok(());
     }
@@ -38,6 +38,19 @@ pub fn ensure_file(path: &Path, bytes: &[u8]) -> Result<()> {
         }
     });
     written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Compares piece by piece, since every run asks this of megabytes and fresh memory is slow to touch.
+fn holds(path: &Path, bytes: &[u8]) -> io::Result<bool> {
+    let (mut file, mut buffer) = (File::open(path)?, [0; 1 << 16]);
+    for wanted in bytes.chunks(buffer.len()) {
+        let found = &mut buffer[..wanted.len()];
+        file.read_exact(found)?;
+        if found != wanted {
+            return Ok(false);
+        }
+    }
+    Ok(file.read(&mut buffer)? == 0)
 }
 
 /// Changes what the file `path` holds, and keeps its owner, mode, attributes and date.
@@ -125,4 +138,19 @@ fn copy_extended_attributes(from: &Path, to: &File) -> io::Result<()> {
         fsetxattr(to, name, &value[..length], XattrFlags::empty())?;
     }
     Ok(())
+}
+
+#[test]
+fn a_file_that_differs_anywhere_is_replaced_and_a_right_one_stays() {
+    let directory = tempfile::tempdir().unwrap();
+    let (path, right) = (directory.path().join("library"), vec![7; 200_000]);
+    let changed = |at: usize| [&right[..at], &[8], &right[at + 1..]].concat();
+    for wrong in [vec![], vec![7; 199_999], vec![7; 200_001], changed(0), changed(199_999)] {
+        fs::write(&path, wrong).unwrap();
+        ensure_file(&path, &right).unwrap();
+        assert!(fs::read(&path).unwrap() == right);
+    }
+    let inode = fs::metadata(&path).unwrap().ino();
+    ensure_file(&path, &right).unwrap();
+    assert_eq!(fs::metadata(&path).unwrap().ino(), inode);
 }
