@@ -15,7 +15,7 @@ use crate::events::{Event, EventThread, Monitor};
 use crate::expiring::Expiring;
 use crate::family::{Any, Select};
 use crate::pending::Pending;
-use crate::port::{self, Port, RecentPort};
+use crate::port::{self, Port, RecentPorts};
 use crate::process::ProcessLocal;
 use gilboa_driver::discovery;
 use gilboa_driver::{Ah, Context, Error, Pd, Result, heap};
@@ -35,7 +35,7 @@ pub(crate) struct Shared {
     /// Where the port's table has each GID that datagrams have come to.
     pub(crate) gid_indices: Mutex<Expiring<LocalGid, Option<u8>>>,
     /// The port and the GID that the latest queue pair got.
-    pub(crate) recent_port: Mutex<Option<RecentPort>>,
+    pub(crate) recent_ports: Mutex<RecentPorts>,
     pub(crate) pd: ProcessLocal<Pd>,
     events: ProcessLocal<EventThread>,
     pub(crate) context: ProcessLocal<heap::Arc<Context>>,
@@ -97,7 +97,7 @@ impl Device {
         let shared = Shared {
             addresses: ProcessLocal::new(Expiring::new(address_lifetime).into()),
             gid_indices: Expiring::new(LOOKUP_LIFETIME).into(),
-            recent_port: Mutex::default(),
+            recent_ports: Expiring::new(port::LIFETIME).into(),
             pd: ProcessLocal::new(pd),
             events: ProcessLocal::new(events),
             context: ProcessLocal::new(context),

@@ -1,5 +1,6 @@
 //! Ports, and the one that a new queue pair goes on.
 
+use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -7,13 +8,14 @@ use std::time::{Duration, Instant};
 use gilboa_driver::{Context, Error, Result};
 use gilboa_uverbs_abi::{link_layer, port_state};
 
+use crate::expiring::Expiring;
 use crate::options::Options;
 use crate::watched::lock;
 use crate::wire::{Wire, mtu_code};
 
 /// For how long a port's state is trusted, so that a job that creates thousands of queue pairs does not
 /// ask for each. A link takes longer than this to change its state.
-const FRESH: Duration = Duration::from_millis(100);
+pub(crate) const LIFETIME: Duration = Duration::from_millis(100);
 
 /// The state of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,20 +48,13 @@ pub(crate) fn all(context: &Context) -> Result<Vec<Port>> {
     (1..=context.attributes.base.phys_port_cnt).map(|number| query(context, number)).collect()
 }
 
-/// An active port, as it was a moment ago.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct RecentPort {
-    /// The port and the GID index that were asked for.
-    wish: (Option<u8>, u8),
-    port: Port,
-    gid: [u8; 16],
-    seen: Instant,
-}
+/// An active port and its GID, by the port number and the GID index that were asked for.
+pub(crate) type RecentPorts = Expiring<(Option<u8>, u8), (Port, [u8; 16])>;
 
 /// The port that `options` choose, and an endpoint on it that still lacks its QP number.
 pub(crate) fn choose(
     context: &Context,
-    recent: &Mutex<Option<RecentPort>>,
+    recent: &Mutex<RecentPorts>,
     options: &Options,
 ) -> Result<(u8, Wire)> {
     Error::at_most("RNR retries", options.rnr_retries.into(), 7)?;
@@ -68,10 +63,9 @@ pub(crate) fn choose(
     Error::at_most("as timeout", options.timeout.unwrap_or(0).into(), 31)?;
     let attributes = &context.attributes.base;
     let wish = (options.port, options.gid_index.unwrap_or(0));
-    let mut recent = lock(recent);
-    let RecentPort { port, gid, .. } = match *recent {
-        Some(known) if known.wish == wish && known.seen.elapsed() < FRESH => known,
-        _ => *recent.insert(look_up(context, wish)?),
+    let (port, gid) = match lock(recent).at(Instant::now()).entry(wish) {
+        Entry::Occupied(known) => *known.get(),
+        Entry::Vacant(unknown) => *unknown.insert(look_up(context, wish)?),
     };
     let partitions = attributes.max_pkeys.saturating_sub(1).into();
     Error::at_most("as P_Key index", options.pkey_index.into(), partitions)?;
@@ -89,7 +83,7 @@ pub(crate) fn choose(
     Ok((port.number, wire))
 }
 
-fn look_up(context: &Context, wish @ (number, index): (Option<u8>, u8)) -> Result<RecentPort> {
+fn look_up(context: &Context, (number, index): (Option<u8>, u8)) -> Result<(Port, [u8; 16])> {
     let card = &context.card;
     let port = match number {
         Some(number) => Some(query(context, number)?),
@@ -103,5 +97,5 @@ fn look_up(context: &Context, wish @ (number, index): (Option<u8>, u8)) -> Resul
     let gid = card
         .gid(port.number, index.into())
         .map_err(|error| error.during(format_args!("port {} has no GID {index}", port.number)))?;
-    Ok(RecentPort { wish, port, gid, seen: Instant::now() })
+    Ok((port, gid))
 }

@@ -75,7 +75,7 @@ impl<T: Transport, F: Select> Unconnected<T, F> {
         options: &Options,
         source: Option<&Arc<SharedSource>>,
     ) -> Result<(Self, Option<ReceiveQueue>)> {
-        let (port, wire) = port::choose(&device.context, &device.recent_port, options)?;
+        let (port, wire) = port::choose(&device.context, &device.recent_ports, options)?;
         let shared = [cqs.for_sends().shared_for(device)?, cqs.for_receives().shared_for(device)?];
         let entries = options.entries.max(1);
         let spec = QpSpec {

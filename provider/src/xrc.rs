@@ -87,7 +87,7 @@ impl<F: Select> XrcDomain<F> {
     /// A receive QP, which has no rings.
     fn pair(&self, options: &Options, create: impl FnOnce(u64) -> Result<Qp>) -> Result<Pair> {
         let device = &self.domain.device;
-        let port = port::choose(&device.context, &device.recent_port, options)?;
+        let port = port::choose(&device.context, &device.recent_ports, options)?;
         let cookie = device.monitor().new_cookie();
         Ok(Pair::new(device, (create(cookie)?, cookie), port, options, Some(self.domain.clone())))
     }
