@@ -78,13 +78,9 @@ impl Checks<'_> {
         assert_eq!(calls(&["write(", "</dev/infiniband/uverbs"]), 0, "{}", run.stderr);
     }
 
-    fn last_port(&self) -> u8 {
-        if self.card == "sinai" { 1 } else { 2 }
-    }
-
     /// Each kind of queue that the kernel describes to a card in a way of its own.
     fn kinds_of_queue(&self) {
-        let port = self.last_port();
+        let port = if self.card == "sinai" { 1 } else { 2 };
         stock_pair("ibv_rc_pingpong", &format!("-n 20 -e -s 16 -g 0 -i {port}"), "20 iters");
         stock_pair("ibv_ud_pingpong", &format!("-n 20 -e -c -s 1000 -i {port}"), "20 iters");
         stock_pair("ibv_srq_pingpong", "-n 20 -e -c -q 4", "20 iters");
