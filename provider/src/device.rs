@@ -34,7 +34,7 @@ pub(crate) struct Shared {
     pub(crate) addresses: ProcessLocal<Mutex<Expiring<Path, Ah>>>,
     /// Where the port's table has each GID that datagrams have come to.
     pub(crate) gid_indices: Mutex<Expiring<LocalGid, Option<u8>>>,
-    /// The port and the GID that the latest queue pair got.
+    /// The ports and the GIDs that the latest queue pairs got.
     pub(crate) recent_ports: Mutex<RecentPorts>,
     pub(crate) pd: ProcessLocal<Pd>,
     events: ProcessLocal<EventThread>,
